@@ -1,0 +1,192 @@
+//! `ohm bench commit`: how fast real threads place and end tasks in memory, on a cell that is kept 80% full.
+//!
+//! Each thread is a scheduler of the default policy and placement, and also does its part of the submitting and
+//! the ending, so all the work of a placement's life is inside the measured time and on the counted threads.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Barrier};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use ohm_cellstate::{
+    Amounts, Archive, AttemptId, Batch, Bytes, Cell, Change, Exit, JobSpec, Milli, Name, NodeSpec, Shape, StageSpec,
+    State, Time, TransactionResult,
+};
+use ohm_schedulers::pool::{Clock, Observer, RoundReport, SharedCell, Step, Worker};
+use ohm_schedulers::{Lineup, PolicyName, Scheduler, SchedulerSpec};
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use serde::Serialize;
+
+const GIB: i64 = 1 << 30;
+/// Milli-CPU and GiB, in turn.
+const NODES: [(i64, i64); 3] = [(16_000, 64), (32_000, 128), (32_000, 256)];
+/// Milli-CPU and MiB, drawn evenly for each job.
+const TASKS: [(i64, i64); 8] =
+    [(500, 1024), (1000, 2048), (1000, 8192), (2000, 4096), (2000, 16_384), (4000, 8192), (4000, 32_768), (8000, 32_768)];
+/// A job has from 1 to this many tasks.
+const LARGEST_JOB: u32 = 39;
+const FULLNESS_PERCENT: i64 = 80;
+/// How many tasks a thread ends and submits between two rounds.
+const TURNOVER: usize = 256;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub nodes: u32,
+    pub threads: u16,
+    pub duration: Duration,
+    pub seed: u64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Measured {
+    pub placements_per_s: u64,
+    pub nodes: u32,
+    pub threads: u16,
+    pub placements: u64,
+    pub seconds: f64,
+    pub running_tasks: usize,
+    pub cpu_utilization: f64,
+    pub transactions: u64,
+    pub conflicts: u64,
+    pub fallbacks: u64,
+}
+
+#[derive(Default)]
+struct Results {
+    all: AtomicU64,
+    conflicts: AtomicU64,
+    fallbacks: AtomicU64,
+}
+
+impl Observer for Results {
+    fn round_ended(&self, round: &RoundReport<'_>) {
+        let count = |result| round.receipt.verdicts.iter().filter(|verdict| verdict.result == result).count() as u64;
+        self.all.fetch_add(round.receipt.verdicts.len() as u64, Relaxed);
+        self.conflicts.fetch_add(count(TransactionResult::Conflict), Relaxed);
+        self.fallbacks.fetch_add(count(TransactionResult::Fallback), Relaxed);
+    }
+}
+
+pub fn run(settings: Settings) -> Result<Measured> {
+    let clock = Clock::start(Time::default());
+    let mut cell = Cell::open(State::default(), clock.now());
+    let specs = (0..settings.threads).map(|thread| SchedulerSpec::new(&format!("bench-{thread}"), PolicyName::default()));
+    let seatings = Lineup::new(specs.collect(), Vec::new())?.install(&mut cell)?;
+    for (number, (cpu, gib)) in (0..settings.nodes).zip(NODES.into_iter().cycle()) {
+        cell.join(NodeSpec::new(&format!("n-{number}"), Amounts::new(Milli(cpu), Bytes(gib * GIB), Milli(0))))?;
+    }
+    let capacity = cell.state().room().ledger().capacity().cpu.0;
+    let results = Arc::new(Results::default());
+    let shared = SharedCell::new(cell, clock, results.clone());
+
+    let loads = seatings.into_iter().map(|seating| Load {
+        queue: seating.spec.name.clone(),
+        rng: ChaCha8Rng::seed_from_u64(settings.seed.wrapping_add(seating.home as u64)),
+        worker: Worker::new(&shared, |cell| Scheduler::new(seating, cell)),
+        shared: &shared,
+        owner: "bench".into(),
+        stages: TASKS.map(|(cpu, mib)| StageSpec::new(1, Shape::from(Amounts::new(Milli(cpu), Bytes(mib << 20), Milli(0))))),
+        unasked_cpu: capacity * FULLNESS_PERCENT / 100 / i64::from(settings.threads),
+        waiting: 0,
+        running: Vec::new(),
+    });
+    let start = Barrier::new(settings.threads.into());
+    let runs = std::thread::scope(|scope| {
+        let threads: Vec<_> = loads.map(|load| scope.spawn(|| load.run(&start, settings.duration, &results))).collect();
+        threads.into_iter().map(|thread| thread.join().ok().context("a thread panicked")).collect::<Result<Vec<_>>>()
+    })?;
+
+    let placements = runs.iter().map(|(placements, _)| placements).sum();
+    let seconds = runs.iter().map(|(_, time)| time.as_secs_f64()).fold(0.0, f64::max);
+    let (used, running_tasks) = shared.edit(|cell| {
+        let state = cell.state();
+        state.check_invariants().and(state.check_capacity()).map_err(anyhow::Error::msg)?;
+        anyhow::Ok((state.room().ledger().used(ohm_cellstate::QueueId::ROOT).cpu.0, state.attempts().count()))
+    })?;
+    ensure!(placements > 0, "nothing was placed");
+    Ok(Measured {
+        placements_per_s: (placements as f64 / seconds) as u64,
+        nodes: settings.nodes,
+        threads: settings.threads,
+        placements,
+        seconds,
+        running_tasks,
+        cpu_utilization: used as f64 / capacity as f64,
+        transactions: results.all.load(Relaxed),
+        conflicts: results.conflicts.load(Relaxed),
+        fallbacks: results.fallbacks.load(Relaxed),
+    })
+}
+
+/// One thread: a scheduler, and the work that keeps its part of the cell full.
+struct Load<'a> {
+    worker: Worker,
+    shared: &'a SharedCell,
+    queue: Name,
+    owner: Name,
+    rng: ChaCha8Rng,
+    stages: [StageSpec; TASKS.len()],
+    /// How much more it must submit to reach its part of the cell.
+    unasked_cpu: i64,
+    waiting: usize,
+    /// With the index of each one's shape.
+    running: Vec<(AttemptId, ohm_cellstate::ShapeId)>,
+}
+
+impl Load<'_> {
+    fn run(mut self, start: &Barrier, duration: Duration, results: &Results) -> (u64, Duration) {
+        while self.unasked_cpu > 0 {
+            self.turn(0);
+        }
+        // Replaces every task once, so that the timed part starts from a fragmented cell and not a neat one.
+        (0..self.running.len().div_ceil(TURNOVER)).for_each(|_| _ = self.turn(TURNOVER));
+        if start.wait().is_leader() {
+            [&results.all, &results.conflicts, &results.fallbacks].iter().for_each(|count| count.store(0, Relaxed));
+        }
+        start.wait();
+        let (began, mut placements) = (Instant::now(), 0);
+        while began.elapsed() < duration {
+            placements += self.turn(TURNOVER.min(self.running.len().div_ceil(64)));
+        }
+        (placements, began.elapsed())
+    }
+
+    /// Ends some tasks, picked at random, submits jobs to make up for them, and runs a round.
+    fn turn(&mut self, ends: usize) -> u64 {
+        let ended: Vec<_> = (0..ends.min(self.running.len()))
+            .map(|_| self.running.swap_remove(self.rng.random_range(0..self.running.len())))
+            .collect();
+        let mut jobs = Vec::new();
+        while self.unasked_cpu > 0 && self.waiting < 2 * TURNOVER {
+            let stage = &self.stages[self.rng.random_range(0..TASKS.len())];
+            let count = self.rng.random_range(1..=LARGEST_JOB);
+            self.unasked_cpu -= stage.shape.demand.cpu.0 * i64::from(count);
+            self.waiting += count as usize;
+            jobs.push(JobSpec::new(self.queue.clone(), StageSpec { count, ..stage.clone() }));
+        }
+        self.unasked_cpu += self.shared.edit(|cell| {
+            let cpu = ended.iter().map(|(_, shape)| cell.state().room().shape(*shape).demand.cpu.0).sum::<i64>();
+            ended.iter().for_each(|(attempt, _)| cell.end(*attempt, Exit::SUCCESS.into()));
+            cell.submit(&self.owner, jobs, &Archive::new()).expect("the jobs are valid");
+            cpu
+        });
+        self.worker.wake();
+        match self.worker.step() {
+            Step::Busy(Some(batch)) => self.note_placements(&batch),
+            _ => 0,
+        }
+    }
+
+    fn note_placements(&mut self, batch: &Batch) -> u64 {
+        let before = self.running.len();
+        for change in &batch.changes {
+            if let Change::Placed(placement) = change {
+                self.running.push((placement.attempt, placement.charge.shape));
+            }
+        }
+        let placed = self.running.len() - before;
+        self.waiting = self.waiting.saturating_sub(placed);
+        placed as u64
+    }
+}

@@ -1,0 +1,168 @@
+//! Vectors of resources, and exact shares of them.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Bytes, Milli, Name};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Resource {
+    Cpu,
+    Memory,
+    Gpu,
+    Named(Name),
+}
+
+impl Resource {
+    /// The named resource that counts a node's TCP ports.
+    pub const PORTS: &str = "ports";
+    /// The named resource that counts a node's disk, in bytes.
+    pub const DISK: &str = "disk";
+
+    pub fn from_name(name: &str) -> Self {
+        match name {
+            "cpu" => Self::Cpu,
+            "memory" => Self::Memory,
+            "gpu" => Self::Gpu,
+            other => Self::Named(other.into()),
+        }
+    }
+
+    /// An amount of this resource, in the unit that people use for it.
+    pub fn show(&self, amount: i64) -> String {
+        match self {
+            Self::Cpu | Self::Gpu => Milli(amount).to_string(),
+            Self::Memory => Bytes(amount).to_string(),
+            Self::Named(name) if &**name == Self::DISK => Bytes(amount).to_string(),
+            Self::Named(_) => amount.to_string(),
+        }
+    }
+}
+
+impl fmt::Display for Resource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Cpu => "cpu",
+            Self::Memory => "memory",
+            Self::Gpu => "gpu",
+            Self::Named(name) => name,
+        })
+    }
+}
+
+/// So much of each resource. Signed, because the cell also takes facts that overfill a node.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Amounts {
+    pub cpu: Milli,
+    pub memory: Bytes,
+    pub gpu: Milli,
+    /// Sorted by name and never zero, so that equal amounts compare equal.
+    named: Vec<(Name, i64)>,
+}
+
+impl Amounts {
+    pub fn new(cpu: Milli, memory: Bytes, gpu: Milli) -> Self {
+        Self { cpu, memory, gpu, named: Vec::new() }
+    }
+
+    pub fn named(&self) -> &[(Name, i64)] {
+        &self.named
+    }
+
+    pub fn count_of(&self, name: &str) -> i64 {
+        self.named.iter().find(|(own, _)| **own == *name).map_or(0, |(_, count)| *count)
+    }
+
+    pub fn get(&self, resource: &Resource) -> i64 {
+        match resource {
+            Resource::Cpu => self.cpu.0,
+            Resource::Memory => self.memory.0,
+            Resource::Gpu => self.gpu.0,
+            Resource::Named(name) => self.count_of(name),
+        }
+    }
+
+    pub fn add_named(&mut self, name: &Name, count: i64) {
+        match self.named.binary_search_by(|(own, _)| own.cmp(name)) {
+            Ok(at) if self.named[at].1 + count == 0 => drop(self.named.remove(at)),
+            Ok(at) => self.named[at].1 += count,
+            Err(at) if count != 0 => self.named.insert(at, (name.clone(), count)),
+            Err(_) => {}
+        }
+    }
+
+    /// Adds `other` so many times; a negative number subtracts.
+    #[inline]
+    pub fn add(&mut self, other: &Self, times: i64) {
+        self.cpu.0 = self.cpu.0.saturating_add(other.cpu.0.saturating_mul(times));
+        self.memory.0 = self.memory.0.saturating_add(other.memory.0.saturating_mul(times));
+        self.gpu.0 = self.gpu.0.saturating_add(other.gpu.0.saturating_mul(times));
+        for (name, count) in &other.named {
+            self.add_named(name, count.saturating_mul(times));
+        }
+    }
+
+    pub fn times(&self, times: i64) -> Self {
+        let mut total = Self::default();
+        total.add(self, times);
+        total
+    }
+
+    /// The resources whose amount is not zero.
+    pub fn iter(&self) -> impl Iterator<Item = (Resource, i64)> {
+        [(Resource::Cpu, self.cpu.0), (Resource::Memory, self.memory.0), (Resource::Gpu, self.gpu.0)]
+            .into_iter()
+            .chain(self.named.iter().map(|(name, count)| (Resource::Named(name.clone()), *count)))
+            .filter(|(_, amount)| *amount != 0)
+    }
+
+    /// How many times `demand` fits in these amounts.
+    pub fn holds(&self, demand: &Self) -> u32 {
+        let times = demand.iter().map(|(resource, asked)| self.get(&resource).max(0) / asked).min();
+        times.and_then(|times| times.try_into().ok()).unwrap_or(u32::MAX)
+    }
+
+    /// The largest fraction of `total` in any resource, divided by `weight`. A total of zero is ignored.
+    pub fn dominant_share(&self, total: &Self, weight: Milli) -> Share {
+        let mut largest = (0, 1);
+        let mut consider = |used: i64, total: i64| {
+            if total > 0 && i128::from(used) * i128::from(largest.1) > i128::from(largest.0) * i128::from(total) {
+                largest = (used, total);
+            }
+        };
+        consider(self.cpu.0, total.cpu.0);
+        consider(self.memory.0, total.memory.0);
+        consider(self.gpu.0, total.gpu.0);
+        for (name, count) in &self.named {
+            consider(*count, total.count_of(name));
+        }
+        Share::new(largest.0, largest.1, weight)
+    }
+}
+
+impl fmt::Display for Amounts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts: Vec<_> =
+            self.iter().map(|(resource, amount)| format!("{} {resource}", resource.show(amount))).collect();
+        if parts.is_empty() { f.write_str("nothing") } else { f.write_str(&parts.join(", ")) }
+    }
+}
+
+/// A weighted fraction with 64 binary places. It comes from one integer division, so equal fractions are equal.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Share(u128);
+
+impl Share {
+    /// The share of whoever has no weight: after everyone else.
+    pub const LAST: Self = Self(u128::MAX);
+
+    pub fn new(used: i64, total: i64, weight: Milli) -> Self {
+        let divisor = total.max(0) as u128 * weight.0.max(0) as u128;
+        ((used.max(0) as u128) << 64).checked_div(divisor).map_or(Self::LAST, Self)
+    }
+
+    pub fn as_f64(self) -> f64 {
+        self.0 as f64 * Milli::ONE.0 as f64 / 2f64.powi(64)
+    }
+}

@@ -1,0 +1,113 @@
+//! The end of an attempt, and what it means for its task.
+
+use super::{Cell, Timer};
+use crate::limits::MAX_LOSSES;
+use crate::{
+    Attempt, AttemptId, Change, Ending, Exit, Fate, Job, Outcome, Report, Span, StopReason, TaskId, TaskPhase, Usage,
+};
+
+/// A service that ran this long was healthy, and its backoff starts again from the shortest.
+const HEALTHY_RUN: Span = Span::from_secs(60);
+
+impl Cell {
+    /// Records how an attempt ended. A repeated or late report finds no attempt and changes nothing.
+    #[inline]
+    pub fn end(&mut self, id: AttemptId, report: Report) {
+        let Some(attempt) = self.state.attempt(id) else { return };
+        let Attempt { task, charge, is_queued, .. } = *attempt;
+        let job = self.job(task.job);
+        let twin = self.state.twin(id).map(|twin| twin.id);
+        let outcome = judge(&report.exit, attempt.stop);
+        let fate = self.fate(job, attempt, outcome, twin.is_some());
+        let (account, gang, stage) = (job.account, job.gang, job.stage(task.stage));
+        let (failed_on, may_be_last) = (stage.record(task.index).failed_on, stage.live.len() == 1);
+        let is_plain = report.exit == Exit::SUCCESS && report.usage == Usage::default();
+        let report = (!is_plain).then(|| Box::new(report));
+
+        self.vacant_slots.push(id.slot() as u32);
+        self.emit(Change::Ended(Ending { attempt: id, task, charge, account, was_queued: is_queued, outcome, fate, report }));
+        match fate {
+            Fate::Succeeded => {
+                twin.inspect(|twin| self.stop(*twin, StopReason::Superseded));
+                self.note_success(charge.node, failed_on, task.job);
+            }
+            Fate::Delayed { .. } => {
+                let until = self.job(task.job).stage(task.stage).record(task.index).not_before;
+                self.timers.insert((until, Timer::Backoff(task)));
+            }
+            _ => {}
+        }
+        if gang && fate != Fate::Succeeded {
+            self.stop_gang(task.job, StopReason::GangBroken);
+        }
+        if may_be_last {
+            self.review(task.job);
+        }
+    }
+
+    #[inline]
+    fn fate(&self, job: &Job, attempt: &Attempt, outcome: Outcome, has_twin: bool) -> Fate {
+        let stage = job.stage(attempt.task.stage);
+        let (rules, record) = (&stage.spec.rules, stage.record(attempt.task.index));
+        match outcome {
+            Outcome::Succeeded if !rules.is_service() => Fate::Succeeded,
+            Outcome::Superseded => Fate::Undecided,
+            _ if has_twin => Fate::Undecided,
+            _ if attempt.task.index.0 >= stage.spec.count => Fate::Dropped,
+            _ if attempt.stop == Some(StopReason::Cancelled) => Fate::Cancelled,
+            Outcome::Succeeded | Outcome::Failed if rules.is_service() => {
+                let before = if self.now() - attempt.since >= HEALTHY_RUN { 0 } else { record.failures };
+                Fate::Delayed { short_runs: (before + 1).try_into().unwrap_or(u8::MAX) }
+            }
+            Outcome::Failed if record.failures.max(job.gang_failures) >= rules.retries => Fate::Failed,
+            Outcome::Lost if record.losses >= MAX_LOSSES && !rules.is_service() => Fate::Failed,
+            _ => Fate::Requeued,
+        }
+    }
+
+    /// Asks for an attempt to be stopped. It keeps its room until its end is reported.
+    pub(super) fn stop(&mut self, id: AttemptId, reason: StopReason) {
+        if self.state.attempt(id).is_some_and(|attempt| attempt.stop < Some(reason)) {
+            self.emit(Change::Stopping { attempt: id, reason });
+        }
+    }
+
+    /// Stops the attempt, and with it the rest of its gang.
+    pub(super) fn stop_with_gang(&mut self, id: AttemptId, reason: StopReason) {
+        let Some(attempt) = self.state.attempt(id) else { return };
+        let (job, was_stopping) = (attempt.task.job, attempt.stop.is_some());
+        self.stop(id, reason);
+        if self.job(job).gang && !was_stopping {
+            self.stop_gang(job, StopReason::GangBroken);
+        }
+    }
+
+    fn stop_gang(&mut self, job: crate::JobId, reason: StopReason) {
+        let members = || self.job(job).stage_ids().flat_map(|stage| self.state.attempts_of(stage));
+        // A gang is stopped all at once, so two members that are stopping mean that the rest are too.
+        if members().take(2).filter(|member| member.stop >= Some(reason)).count() < 2 {
+            members().map(|member| member.id).collect::<Vec<_>>().into_iter().for_each(|id| self.stop(id, reason));
+        }
+    }
+
+    pub(super) fn end_backoff(&mut self, task: TaskId) {
+        let phase = self.state.stage(task.stage_id()).map(|stage| stage.phase(task.index));
+        if matches!(phase, Some(TaskPhase::Delayed(until)) if until <= self.now()) {
+            self.emit(Change::BackoffEnded(task));
+        }
+    }
+}
+
+/// A success counts even if a stop was on its way: the work is done, and must not be done again.
+#[inline]
+fn judge(exit: &Exit, stop: Option<StopReason>) -> Outcome {
+    match (exit, stop) {
+        (_, Some(StopReason::Superseded)) => Outcome::Superseded,
+        (Exit::Code(0), _) => Outcome::Succeeded,
+        (Exit::Returned, _) => Outcome::Returned,
+        (_, Some(StopReason::Cancelled | StopReason::ScaledDown)) => Outcome::Cancelled,
+        (_, Some(StopReason::Evicted | StopReason::Drained | StopReason::GangBroken)) => Outcome::Evicted,
+        (Exit::Lost | Exit::Stopped, _) => Outcome::Lost,
+        _ => Outcome::Failed,
+    }
+}

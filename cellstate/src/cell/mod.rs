@@ -1,0 +1,317 @@
+//! The cell: the one authority, which turns requests and facts into changes.
+
+mod commit;
+mod ending;
+mod holds;
+mod jobs;
+mod nodes;
+mod progress;
+mod retry;
+mod standing;
+mod successors;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+pub use self::jobs::Target;
+pub use self::retry::Archive;
+use crate::log::ChangeLog;
+use crate::{
+    Account, AccountId, Batch, Change, Fate, Invalid, Job, JobId, Name, NodeId, Presence, QueueId, QueueSpec,
+    Replica, SchedulerId, Scope, Seat, Shape, ShapeId, SpanRule, State, TaskId, Time, Version,
+};
+
+/// Why an operation was not carried out. Nothing has changed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Rejected {
+    #[error(transparent)]
+    Invalid(#[from] Invalid),
+    #[error("{0}")]
+    NotFound(String),
+    /// It makes no sense in the present state.
+    #[error("{0}")]
+    Conflict(String),
+    /// A limit has been reached; it may work later.
+    #[error("{0}")]
+    Full(String),
+}
+
+/// Who should hear of a batch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct News {
+    /// One bit for each scheduler whose waiting work has changed.
+    work_for: u64,
+    /// A task that did not fit before may fit now.
+    room_freed: bool,
+}
+
+impl News {
+    pub fn merge(&mut self, other: Self) {
+        self.work_for |= other.work_for;
+        self.room_freed |= other.room_freed;
+    }
+
+    pub fn concerns(self, scheduler: SchedulerId, waits_for_room: bool) -> bool {
+        self.work_for >> scheduler.0 & 1 == 1 || self.room_freed && waits_for_room
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Backoff(TaskId),
+    SetAside(NodeId),
+}
+
+/// A node's version: a claim or a change to the node moves it, and the end of a task does not.
+#[derive(Clone, Copy, Debug, Default)]
+struct NodeVersion {
+    version: Version,
+    placer: Option<SchedulerId>,
+}
+
+/// A driver calls [`Cell::advance`], then any operations, then [`Cell::seal`].
+#[derive(Debug, Default)]
+pub struct Cell {
+    state: State,
+    unsealed: Vec<Change>,
+    news: News,
+    log: ChangeLog,
+
+    // The rest follows from the state, or can be lost in a restart without harm.
+    node_ids: FxHashMap<Name, NodeId>,
+    /// The latest, and the one before the proposal that set it, which its later claims are judged against.
+    node_versions: Vec<[NodeVersion; 2]>,
+    vacant_nodes: Vec<NodeId>,
+    shape_ids: FxHashMap<Arc<Shape>, ShapeId>,
+    shape_users: Vec<u32>,
+    vacant_shapes: Vec<ShapeId>,
+    account_ids: FxHashMap<(QueueId, Name), AccountId>,
+    vacant_slots: Vec<u32>,
+    /// Unfinished jobs by queue, each including its descendants.
+    job_counts: Vec<u32>,
+    dependents: FxHashMap<JobId, BTreeSet<JobId>>,
+    timers: BTreeSet<(Time, Timer)>,
+    /// Nodes where room was freed since the last seal, while there are holds or standing claims.
+    freed: Vec<NodeId>,
+    hold_terms: Vec<holds::Terms>,
+    standing: Vec<standing::List>,
+    paces: successors::Paces,
+    /// For each node, the jobs whose tasks failed there and then succeeded elsewhere.
+    blame: FxHashMap<NodeId, Vec<JobId>>,
+}
+
+impl Cell {
+    /// Opens a new epoch on a stored state, or on an empty one. No node counts as connected yet.
+    pub fn open(mut state: State, now: Time) -> Self {
+        assert_eq!(state.scope, Scope::Cell);
+        (state.version, state.time) = (state.version.next_epoch(), now.max(state.time));
+        let mut cell = Self { state, ..Self::default() };
+        cell.rebuild_indexes();
+        let layout = cell.state.room.ledger.layout().clone();
+        // So that the new epoch is on record even if nothing else happens.
+        cell.emit(Change::Configured(layout));
+        for stage in cell.state.room.holds().iter().map(|hold| hold.stage).collect::<Vec<_>>() {
+            cell.emit(Change::Held { stage, hold: None });
+        }
+        let nodes = cell.state.room.nodes().filter(|(_, node)| node.status.presence == Presence::Connected);
+        nodes.map(|(id, _)| id).collect::<Vec<_>>().into_iter().for_each(|node| cell.disconnect(node));
+        cell
+    }
+
+    fn rebuild_indexes(&mut self) {
+        let room = &self.state.room;
+        self.node_versions = vec![[NodeVersion { version: self.state.version, placer: None }; 2]; room.node_slots()];
+        for id in (0..room.node_slots()).map(NodeId::from_index) {
+            let node = room.node(id);
+            match node.status.presence {
+                Presence::Removed => self.vacant_nodes.push(id),
+                _ => _ = self.node_ids.insert(node.spec.name.clone(), id),
+            }
+            self.timers.extend(node.status.set_aside_until.map(|until| (until, Timer::SetAside(id))));
+        }
+        let accounts = room.ledger.accounts().iter().zip((0..).map(AccountId));
+        self.account_ids = accounts.map(|(account, id)| ((account.queue, account.user.clone()), id)).collect();
+        let slots = self.state.attempts.slots().iter().zip(0..);
+        self.vacant_slots = slots.filter(|(attempt, _)| attempt.is_none()).map(|(_, slot)| slot).collect();
+
+        self.shape_users = vec![0; room.shapes().len()];
+        self.state.occupants.values().for_each(|charge| self.shape_users[charge.shape.index()] += 1);
+        let mut jobs: Vec<_> = self.state.jobs.keys().copied().collect();
+        jobs.sort_unstable();
+        for id in jobs {
+            self.index_job(id);
+            let job = &self.state.jobs[&id];
+            for (stage_id, stage) in job.stage_ids().zip(&job.stages) {
+                self.shape_users[stage.shape.index()] += 1;
+                for task in stage.delayed().into_iter().flat_map(|delayed| delayed.iter()) {
+                    self.timers.insert((stage.record(task).not_before, Timer::Backoff(stage_id.task(task))));
+                }
+            }
+        }
+        for (shape, id) in self.state.room.shapes().iter().zip((0..).map(ShapeId)) {
+            match self.shape_users[id.index()] {
+                0 => self.vacant_shapes.push(id),
+                _ => _ = self.shape_ids.insert(shape.clone(), id),
+            }
+        }
+    }
+
+    #[inline]
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    pub fn now(&self) -> Time {
+        self.state.time
+    }
+
+    /// Moves the time on, never back, and does what has fallen due.
+    pub fn advance(&mut self, now: Time) {
+        assert!(self.unsealed.is_empty() || now <= self.now(), "a batch has one time, so seal before advancing");
+        self.state.time = now.max(self.now());
+        while let Some(&(due, timer)) = self.timers.first()
+            && due <= self.now()
+        {
+            self.timers.pop_first();
+            match timer {
+                Timer::Backoff(task) => self.end_backoff(task),
+                Timer::SetAside(node) => self.end_set_aside(node),
+            }
+        }
+        self.lapse_holds();
+    }
+
+    /// When [`Cell::advance`] next has something to do.
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.timers.first().map(|(due, _)| *due).into_iter().chain(self.next_lapse()).min()
+    }
+
+    /// Hands out freed room, and appends all changes since the last call to the log as one batch.
+    pub fn seal(&mut self) -> Option<(Arc<Batch>, News)> {
+        let mut freed = std::mem::take(&mut self.freed);
+        freed.sort_unstable();
+        freed.dedup();
+        self.review_holds(&freed);
+        self.serve_standing_claims(&freed);
+        self.queue_successors();
+        if self.unsealed.is_empty() {
+            return None;
+        }
+        let changes = std::mem::take(&mut self.unsealed);
+        let batch = Arc::new(Batch { from: self.state.version.minus(changes.len()), at: self.now(), changes });
+        self.log.push(batch.clone());
+        Some((batch, std::mem::take(&mut self.news)))
+    }
+
+    /// The batches that bring a replica up to date. If the log has dropped some, it needs a new copy.
+    pub fn changes_since(&self, version: Version) -> Option<Vec<Arc<Batch>>> {
+        self.log.since(version)
+    }
+
+    pub fn replica(&self, scope: Scope) -> Replica {
+        assert!(self.unsealed.is_empty(), "a replica starts between batches");
+        Replica::of(&self.state, scope)
+    }
+
+    /// Sets the queue tree and its schedulers. A change that would strand a job is refused.
+    pub fn configure(&mut self, queues: &[QueueSpec], seats: &[Seat]) -> Result<(), Invalid> {
+        let layout = self.state.layout().reconfigured(queues, seats)?;
+        let stranded = self.state.jobs().filter(|job| layout.queue(job.queue).scheduler.is_none());
+        if let Some(job) = stranded.min_by_key(|job| job.id) {
+            let place = format!("queue {:?}", layout.queue(job.queue).name);
+            let cause = format!("job {} is unfinished in it, so it must stay a leaf; set `stopped` to empty it", job.id);
+            return Err(Invalid::new(place, cause));
+        }
+        self.standing.clear();
+        self.emit(Change::Configured(Arc::new(layout)));
+        Ok(())
+    }
+
+    /// Installs the rule that spans nodes. Only replicas taken afterwards carry it.
+    pub fn set_rule(&mut self, mut rule: Box<dyn SpanRule>) {
+        let room = &self.state.room;
+        room.nodes().for_each(|(id, node)| rule.described(id, &node.spec));
+        let placed = self.state.attempts().filter(|attempt| !attempt.is_queued).map(|attempt| &attempt.charge);
+        for charge in placed.chain(self.state.occupants.values()) {
+            rule.charged(room.shape(charge.shape), charge.node, 1);
+        }
+        self.state.room.rule = Some(rule);
+    }
+
+    #[inline]
+    fn emit(&mut self, change: Change) {
+        match &change {
+            // Under a rule such as affinity, one task's arrival can make room for another.
+            Change::Placed(_) | Change::Promoted(_) => self.news.room_freed |= self.state.room.rule.is_some(),
+            Change::Ended(ending) if ending.fate == Fate::Succeeded => self.note_freed(ending.charge.node),
+            other => self.note_news(other),
+        }
+        self.state.apply(&change);
+        self.unsealed.push(change);
+    }
+
+    fn note_news(&mut self, change: &Change) {
+        let queue = match change {
+            Change::JobAdded(job) => Some(job.queue),
+            Change::JobFinished(_) => None,
+            other => other.job().and_then(|job| self.state.job(job)).map(|job| job.queue),
+        };
+        if let Some(scheduler) = queue.and_then(|queue| self.state.layout().queue(queue).scheduler) {
+            self.news.work_for |= 1 << scheduler.0;
+        }
+        match change {
+            Change::Ended(ending) => self.note_freed(ending.charge.node),
+            Change::Vacated { charge, .. } => self.note_freed(charge.node),
+            Change::NodeSet { node, .. } => self.note_freed(*node),
+            Change::Held { .. } => self.news.room_freed = true,
+            Change::Configured(_) => self.news.work_for = u64::MAX,
+            _ => {}
+        }
+    }
+
+    #[inline]
+    fn note_freed(&mut self, node: NodeId) {
+        self.news.room_freed = true;
+        if !self.hold_terms.is_empty() || !self.standing.is_empty() {
+            self.freed.push(node);
+        }
+    }
+
+    /// For jobs that the caller knows to be unfinished.
+    #[inline]
+    fn job(&self, id: JobId) -> &Job {
+        &self.state.jobs[&id]
+    }
+
+    fn use_shape(&mut self, shape: &Arc<Shape>) -> ShapeId {
+        let id = self.shape_ids.get(shape).copied().unwrap_or_else(|| {
+            let id = self.vacant_shapes.pop().unwrap_or(ShapeId::from_index(self.shape_users.len()));
+            self.shape_users.resize(self.shape_users.len().max(id.index() + 1), 0);
+            self.shape_ids.insert(shape.clone(), id);
+            self.emit(Change::ShapeDefined { id, shape: shape.clone() });
+            id
+        });
+        self.shape_users[id.index()] += 1;
+        id
+    }
+
+    fn release_shape(&mut self, id: ShapeId) {
+        self.shape_users[id.index()] -= 1;
+        if self.shape_users[id.index()] == 0 {
+            self.shape_ids.remove(self.state.room.shape(id));
+            self.vacant_shapes.push(id);
+        }
+    }
+
+    fn account(&mut self, queue: QueueId, user: &Name) -> AccountId {
+        let key = (queue, user.clone());
+        self.account_ids.get(&key).copied().unwrap_or_else(|| {
+            let id = AccountId::from_index(self.account_ids.len());
+            self.account_ids.insert(key, id);
+            self.emit(Change::AccountOpened(Box::new(Account { queue, user: user.clone(), used: Default::default() })));
+            id
+        })
+    }
+}

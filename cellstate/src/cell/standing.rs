@@ -1,0 +1,79 @@
+//! Standing claims: how shares hold across schedulers of very different speeds.
+//!
+//! Freed room goes to the queue that is furthest under its share in the same critical section that frees it,
+//! so the quicker scheduler cannot take it first. Room that no standing claim fits stays free for anyone.
+
+use std::collections::VecDeque;
+
+use super::Cell;
+use super::commit::Grant;
+use crate::limits::MAX_STANDING_CLAIMS;
+use crate::{NodeId, StandingClaim, ThreadId};
+
+/// How far down a list the cell looks for a claim that fits.
+const LOOKAHEAD: usize = 4;
+
+/// Stays, even when used up, for as long as its thread waits for room.
+#[derive(Debug)]
+pub(super) struct List {
+    by: ThreadId,
+    claims: VecDeque<StandingClaim>,
+}
+
+impl Cell {
+    pub(super) fn post_standing_claims(&mut self, by: ThreadId, claims: &[StandingClaim]) {
+        self.standing.retain(|list| list.by != by);
+        let is_allowed = |claim: &&StandingClaim| {
+            let is_served = self.state.job(claim.stage.job).is_some_and(|job| !job.gang && self.serves(by.scheduler, job));
+            is_served && claim.tasks > 0 && self.state.stage(claim.stage).is_some()
+        };
+        let claims: VecDeque<_> = claims.iter().take(MAX_STANDING_CLAIMS).filter(is_allowed).cloned().collect();
+        if !claims.is_empty() {
+            let at = self.standing.partition_point(|list| list.by < by);
+            self.standing.insert(at, List { by, claims });
+        }
+    }
+
+    pub(super) fn is_contended(&self) -> bool {
+        self.standing.windows(2).any(|pair| pair[0].by.scheduler != pair[1].by.scheduler)
+    }
+
+    pub(super) fn serve_standing_claims(&mut self, freed: &[NodeId]) {
+        if !self.is_contended() {
+            return;
+        }
+        for node in freed {
+            while let Some((list, position, grant)) = self.neediest_claim(*node) {
+                let List { by, claims } = &mut self.standing[list];
+                let scheduler = by.scheduler;
+                claims[position].tasks -= 1;
+                if claims[position].tasks == 0 {
+                    claims.remove(position);
+                }
+                // Its scheduler should post its next tasks, or take its list down.
+                self.news.work_for |= 1 << scheduler.0;
+                self.place(grant, scheduler, self.state.version);
+            }
+        }
+    }
+
+    /// The list, the position in it, and what the claim there would get.
+    fn neediest_claim(&self, node: NodeId) -> Option<(usize, usize, Grant)> {
+        let room = &self.state.room;
+        let waiting = |(position, claim): (usize, &'_ StandingClaim)| {
+            let job = self.state.job(claim.stage.job).filter(|job| job.ready_tasks(claim.stage.stage) > 0)?;
+            Some((position, job, claim.stage.stage, claim.nodes.as_ref().is_none_or(|nodes| nodes.binary_search(&node).is_ok())))
+        };
+        let first_fit = |(at, list): (usize, &List)| {
+            let mut few = list.claims.iter().enumerate().filter_map(waiting).take(LOOKAHEAD);
+            few.find_map(|(position, job, index, is_accepted)| {
+                let (stage, ask) = (job.stage(index), job.ask(index, self.now()));
+                let is_wanted = is_accepted && !stage.suspects().contains(&node) && room.within_limits(&ask).is_ok();
+                let charge = room.admits(&ask, node).ok().filter(|_| is_wanted)?;
+                Some((job.queue, (at, position, Grant { ask, task: stage.waiting.first()?, charge, original: None })))
+            })
+        };
+        let fitting = self.standing.iter().enumerate().filter_map(first_fit).filter(|_| self.vacant_slot_count() > 0);
+        fitting.min_by(|a, b| room.ledger.compare(a.0, b.0)).map(|(_, found)| found)
+    }
+}

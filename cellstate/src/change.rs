@@ -1,0 +1,133 @@
+//! Changes: the facts that the cell emits and that every copy of the state applies.
+//!
+//! They are stored as they are, so a released variant keeps its position and its fields.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Abort, Account, AccountId, Ask, AttemptId, Charge, Hold, Job, JobId, Layout, NodeId, NodeSpec, NodeStatus,
+    OccupantId, Outcome, Report, SchedulerId, Shape, ShapeId, Stage, StageId, StopReason, TaskId, TaskSet, Time,
+    Version,
+};
+
+/// The changes of one critical section.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Batch {
+    pub from: Version,
+    pub at: Time,
+    pub changes: Vec<Change>,
+}
+
+impl Batch {
+    pub fn to(&self) -> Version {
+        self.from.plus(self.changes.len())
+    }
+}
+
+/// A change that moves room says so in full, so a replica can apply it without knowing the job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Change {
+    Configured(Arc<Layout>),
+    NodeSet { node: NodeId, spec: Arc<NodeSpec>, status: NodeStatus },
+    ShapeDefined { id: ShapeId, shape: Arc<Shape> },
+    AccountOpened(Box<Account>),
+    Occupied { id: OccupantId, charge: Charge },
+    Vacated { id: OccupantId, charge: Charge },
+    Held { stage: StageId, hold: Option<Box<Hold>> },
+
+    /// Submitted, or back from the history for a retry.
+    JobAdded(Box<Job>),
+    StageAdded { job: JobId, stage: Box<Stage> },
+    ParentSucceeded { job: JobId, parent: JobId },
+    StageOpened(StageId),
+    Aborted { stage: StageId, tasks: Box<TaskSet>, abort: Abort },
+    /// Aborted tasks wait again, with a fresh budget.
+    Revived { stage: StageId, tasks: Box<TaskSet> },
+    BackoffEnded(TaskId),
+    /// Every task of a gang's stage waits again, those that had succeeded too.
+    Regrouped(StageId),
+    Rescaled { stage: StageId, count: u32, added: Box<TaskSet> },
+    JobCancelled(JobId),
+    /// It leaves the cell.
+    JobFinished(JobId),
+
+    Placed(Placement),
+    Twinned { original: AttemptId, backup: AttemptId },
+    /// A queued attempt takes the room that its predecessor has just left.
+    Promoted(Placement),
+    Stopping { attempt: AttemptId, reason: StopReason },
+    Ended(Ending),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Placement {
+    pub attempt: AttemptId,
+    pub task: TaskId,
+    pub charge: Charge,
+    pub account: AccountId,
+    pub sure_end: Time,
+    pub scheduler: SchedulerId,
+    pub start: Start,
+}
+
+impl Placement {
+    pub(crate) fn ask(&self) -> Ask {
+        Ask { stage: self.task.stage_id(), shape: self.charge.shape, account: self.account, sure_end: self.sure_end }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Start {
+    Now,
+    /// Beside a running attempt of the same task.
+    Backup,
+    /// When a task of the same stage on the same node ends.
+    Queued,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    pub attempt: AttemptId,
+    pub task: TaskId,
+    pub charge: Charge,
+    pub account: AccountId,
+    pub was_queued: bool,
+    pub outcome: Outcome,
+    pub fate: Fate,
+    /// Left out for a plain success with nothing measured.
+    pub report: Option<Box<Report>>,
+}
+
+/// What the end of an attempt means for its task.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fate {
+    Succeeded,
+    Failed,
+    Cancelled,
+    Requeued,
+    Delayed { short_runs: u8 },
+    /// Its service has been scaled down past it.
+    Dropped,
+    /// Its other attempt decides, or has decided.
+    Undecided,
+}
+
+impl Change {
+    /// The job whose tasks this change moves.
+    #[inline]
+    pub fn job(&self) -> Option<JobId> {
+        use Change::*;
+        match self {
+            Placed(Placement { task, .. }) | Promoted(Placement { task, .. }) => Some(task.job),
+            Ended(Ending { task, .. }) | BackoffEnded(task) => Some(task.job),
+            JobAdded(job) => Some(job.id),
+            StageAdded { job, .. } | ParentSucceeded { job, .. } | JobCancelled(job) | JobFinished(job) => Some(*job),
+            StageOpened(stage) | Regrouped(stage) => Some(stage.job),
+            Aborted { stage, .. } | Revived { stage, .. } | Rescaled { stage, .. } => Some(stage.job),
+            Configured(_) | NodeSet { .. } | ShapeDefined { .. } | AccountOpened(_) | Occupied { .. } => None,
+            Vacated { .. } | Held { .. } | Twinned { .. } | Stopping { .. } => None,
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Why a claim, an eviction or a hold was not granted.
+
+use crate::{JobId, Name, NodeState, QueueId, Resource};
+
+#[derive(Clone, Debug, PartialEq, Eq, strum::EnumDiscriminants)]
+#[strum_discriminants(
+    name(RefusalKind),
+    derive(PartialOrd, Ord, Hash, strum::IntoStaticStr, serde::Serialize, serde::Deserialize),
+    strum(serialize_all = "snake_case"),
+    serde(rename_all = "snake_case")
+)]
+pub enum Refusal {
+    /// The job's queue belongs to another scheduler.
+    NotServed,
+    /// The task no longer waits for this attempt.
+    TaskGone,
+    /// The claims are not exactly the gang's tasks.
+    GangIncomplete,
+    /// The job has not set `speculate`, or the task has a backup already.
+    NoBackup,
+    QueueLimit { queue: QueueId, resource: Resource },
+    UserLimit { resource: Resource },
+    /// What is left under the queue's limit is held for this job.
+    HeadroomHeld { queue: QueueId, job: JobId },
+
+    NodeClosed(NodeState),
+    Unselected,
+    Tainted,
+    /// A backup may not share a host with its original.
+    SameHost,
+    Short { resource: Resource, missing: i64 },
+    /// The node has `max_per_node` of the stage's tasks.
+    Crowded,
+    Held { job: JobId },
+    /// A rule that spans nodes said no.
+    Rule(Name),
+    /// Coarse detection: the node's version has moved.
+    Stale,
+
+    /// The victim is gone, protected, or no worse a claimant than the job.
+    NotEvictable,
+    /// The job would start without these evictions, or would not start with them.
+    PointlessEviction,
+    /// The nodes will never have the room, or there are too many holds.
+    Unholdable,
+}
+
+impl Refusal {
+    /// Whether another node might do.
+    pub fn is_about_node(&self) -> bool {
+        use Refusal::*;
+        matches!(
+            self,
+            NodeClosed(_) | Unselected | Tainted | SameHost | Short { .. } | Crowded | Held { .. } | Rule(_) | Stale
+        )
+    }
+
+    /// Whether another scheduler's commit can cause it.
+    pub fn is_race(&self) -> bool {
+        use Refusal::*;
+        matches!(
+            self,
+            Short { .. } | Crowded | Held { .. } | Rule(_) | Stale | QueueLimit { .. } | UserLimit { .. } | HeadroomHeld { .. }
+        )
+    }
+}

@@ -1,0 +1,318 @@
+//! Who has what, and whether more fits: the part of the state that every replica carries.
+//!
+//! [`Room::admits`] is the one fit rule. Schedulers, the commit and `ohm why` all call it.
+
+mod columns;
+mod hold;
+mod ledger;
+mod node;
+mod rule;
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use self::columns::Columns;
+pub use self::columns::{BLOCK, nodes_in};
+pub use self::hold::Hold;
+pub(crate) use self::hold::Need;
+pub use self::ledger::{Account, Ledger, Standing};
+pub use self::node::{Admission, Devices, Node, NodeState, NodeStatus, Presence};
+pub use self::rule::SpanRule;
+use crate::{AccountId, Amounts, Bytes, Milli, Name, NodeId, NodeSpec, Refusal, Shape, ShapeId, StageId, Time};
+
+/// What a waiting task asks of any node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ask {
+    pub stage: StageId,
+    pub shape: ShapeId,
+    pub account: AccountId,
+    /// When its time limit would stop it, if it started now.
+    pub sure_end: Time,
+}
+
+/// The room that one task takes on one node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Charge {
+    pub node: NodeId,
+    pub shape: ShapeId,
+    pub devices: Devices,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Room {
+    nodes: Vec<Node>,
+    columns: Columns,
+    tainted_nodes: usize,
+    shapes: Vec<Arc<Shape>>,
+    /// Only for shapes with `max_per_node`.
+    counts: FxHashMap<(ShapeId, NodeId), u32>,
+    pub(crate) ledger: Ledger,
+    holds: Vec<Hold>,
+    pub(crate) rule: Option<Box<dyn SpanRule>>,
+}
+
+impl Room {
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
+    /// In their cell-wide order.
+    pub fn holds(&self) -> &[Hold] {
+        &self.holds
+    }
+
+    pub fn hold(&self, stage: StageId) -> Option<&Hold> {
+        self.holds.iter().find(|hold| hold.stage == stage)
+    }
+
+    pub fn shape(&self, id: ShapeId) -> &Shape {
+        &self.shapes[id.index()]
+    }
+
+    pub(crate) fn shapes(&self) -> &[Arc<Shape>] {
+        &self.shapes
+    }
+
+    pub fn node(&self, id: NodeId) -> &Node {
+        &self.nodes[id.index()]
+    }
+
+    /// Every node that has not been removed.
+    pub fn nodes(&self) -> impl Iterator<Item = (NodeId, &Node)> {
+        let is_present = |(_, node): &(NodeId, &Node)| node.status.presence != Presence::Removed;
+        (0..).map(NodeId).zip(&self.nodes).filter(is_present)
+    }
+
+    /// One more than the highest node id.
+    pub fn node_slots(&self) -> usize {
+        self.nodes.len()
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.columns.blocks()
+    }
+
+    pub(crate) fn named_kinds(&self) -> impl Iterator<Item = &Name> {
+        self.columns.named_kinds()
+    }
+
+    /// Free milli-CPU, free bytes, and the largest GPU demand that fits: enough to score a node quickly.
+    #[inline]
+    pub fn headroom(&self, node: NodeId) -> [i64; 3] {
+        self.columns.free(node)
+    }
+
+    pub fn free(&self, id: NodeId) -> Amounts {
+        let ([cpu, memory, _], node) = (self.headroom(id), self.node(id));
+        let gpu = node.spec.capacity.gpu.0 - node.gpu_use().iter().map(|used| used.0).sum::<i64>();
+        let mut free = Amounts::new(Milli(cpu), Bytes(memory), Milli(gpu));
+        self.named_kinds().for_each(|name| free.add_named(name, self.columns.free_named(id, name)));
+        free
+    }
+
+    pub fn used(&self, node: NodeId) -> Amounts {
+        let mut used = self.node(node).spec.capacity.clone();
+        used.add(&self.free(node), -1);
+        used
+    }
+
+    /// The nodes of a block that take work and have the amounts free: the vector part of [`Room::fits`].
+    #[inline]
+    pub fn fitting(&self, shape: ShapeId, block: usize) -> u64 {
+        self.columns.fitting(&self.shape(shape).demand, block)
+    }
+
+    /// Whether [`Room::eligible`] can fail for this shape.
+    #[inline]
+    pub fn is_choosy(&self, shape: ShapeId) -> bool {
+        self.tainted_nodes > 0 || !self.shape(shape).selector.is_empty()
+    }
+
+    /// The tests whose answers change only when the node's description does.
+    #[inline]
+    pub fn eligible(&self, shape: ShapeId, node: NodeId) -> Result<(), Refusal> {
+        if !self.is_choosy(shape) {
+            return Ok(());
+        }
+        let (shape, spec) = (self.shape(shape), &self.node(node).spec);
+        match (shape.selects(spec), shape.tolerates(spec)) {
+            (false, _) => Err(Refusal::Unselected),
+            (_, false) => Err(Refusal::Tainted),
+            _ => Ok(()),
+        }
+    }
+
+    /// How many tasks of the shape the node could hold if it were empty, or why not one.
+    pub fn could_hold(&self, id: ShapeId, node: NodeId) -> Result<u32, Refusal> {
+        self.eligible(id, node)?;
+        let (shape, mut capacity) = (self.shape(id), self.node(node).spec.capacity.clone());
+        if let Some((resource, asked)) = shape.demand.iter().find(|(resource, asked)| *asked > capacity.get(resource)) {
+            return Err(Refusal::Short { missing: asked - capacity.get(&resource), resource });
+        }
+        let piece = shape.demand.gpu.0.clamp(1, Milli::ONE.0);
+        capacity.gpu.0 = capacity.gpu.0 / Milli::ONE.0 * (Milli::ONE.0 / piece * piece);
+        Ok(capacity.holds(&shape.demand).min(shape.max_per_node.unwrap_or(u32::MAX)))
+    }
+
+    /// The tests whose answers depend on the shape and the node alone.
+    #[inline]
+    pub fn fits(&self, id: ShapeId, node: NodeId) -> Result<(), Refusal> {
+        if !self.columns.is_open(node) {
+            let state = self.nodes.get(node.index()).map_or(NodeState::Removed, |node| node.status.state());
+            return Err(Refusal::NodeClosed(state));
+        }
+        self.eligible(id, node)?;
+        let shape = self.shape(id);
+        if let Some((resource, missing)) = self.columns.shortfall(&shape.demand, node) {
+            return Err(Refusal::Short { resource, missing });
+        }
+        if shape.max_per_node.is_some_and(|max| self.count(id, node) >= max) {
+            return Err(Refusal::Crowded);
+        }
+        Ok(())
+    }
+
+    /// The tests whose answers are the same on every node.
+    #[inline]
+    pub fn within_limits(&self, ask: &Ask) -> Result<(), Refusal> {
+        let demand = &self.shape(ask.shape).demand;
+        self.ledger.within_limits(ask.account, demand)?;
+        for hold in self.binding_holds(ask) {
+            let (layout, holder) = (self.ledger.layout(), self.ledger.account(hold.account).queue);
+            for (id, queue) in layout.ancestry(self.ledger.account(ask.account).queue) {
+                let Some(limit) = &queue.limit else { continue };
+                let mut promised = hold.total();
+                promised.add(self.ledger.used(id), 1);
+                if layout.ancestry(holder).any(|(above, _)| above == id)
+                    && limit.first_exceeded(&promised, demand, self.ledger.capacity()).is_some()
+                {
+                    return Err(Refusal::HeadroomHeld { queue: id, job: hold.stage.job });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the task may start on the node, given that it is [within its limits](Room::within_limits).
+    #[inline]
+    pub fn admits(&self, ask: &Ask, node: NodeId) -> Result<Charge, Refusal> {
+        self.fits(ask.shape, node)?;
+        let shape = self.shape(ask.shape);
+        if let Some(hold) = self.binding_holds(ask).find(|hold| !hold.leaves_enough(node, &shape.demand)) {
+            return Err(Refusal::Held { job: hold.stage.job });
+        }
+        if let Some(rule) = &self.rule {
+            rule.admits(shape, node).map_err(Refusal::Rule)?;
+        }
+        Ok(self.charge_for(ask.shape, node))
+    }
+
+    /// The holds that a task must leave room for.
+    ///
+    /// A hold does not bind a queue that is further under its share than the holder's. Otherwise a queue
+    /// that always has a job waiting would take every slot that comes free.
+    #[inline]
+    fn binding_holds(&self, ask: &Ask) -> impl Iterator<Item = &Hold> {
+        let queue_of = |account| self.ledger.account(account).queue;
+        let is_needier = move |hold: &Hold| self.ledger.compare(queue_of(ask.account), queue_of(hold.account)).is_lt();
+        (self.holds.iter().take_while(|hold| hold.stage.job != ask.stage.job))
+            .filter(move |hold| hold.outlasted_by(ask.sure_end) && (hold.preempts || !is_needier(hold)))
+    }
+
+    #[inline]
+    pub(crate) fn charge_for(&self, shape: ShapeId, node: NodeId) -> Charge {
+        let gpu = self.shape(shape).demand.gpu;
+        let devices = if gpu.0 > 0 { self.node(node).gpus.choose(gpu) } else { Devices::default() };
+        Charge { node, shape, devices }
+    }
+
+    fn count(&self, shape: ShapeId, node: NodeId) -> u32 {
+        self.counts.get(&(shape, node)).copied().unwrap_or(0)
+    }
+
+    /// Takes room for a starting task (`sign` is 1), or exactly undoes that (-1).
+    #[inline]
+    pub(crate) fn reserve(&mut self, ask: &Ask, charge: Charge, sign: i64) {
+        self.charge(charge, Some(ask.account), sign);
+        let demand = &self.shapes[charge.shape.index()].demand;
+        for hold in self.holds.iter_mut().filter(|hold| hold.outlasted_by(ask.sure_end)) {
+            hold.charge(charge.node, demand, sign);
+        }
+    }
+
+    /// Leaves holds alone: the cell plans them again when room is freed.
+    #[inline]
+    pub(crate) fn charge(&mut self, charge: Charge, account: Option<AccountId>, sign: i64) {
+        let Charge { node, devices, .. } = charge;
+        let shape = &*self.shapes[charge.shape.index()];
+        self.columns.add(node, &shape.demand, -sign);
+        if shape.demand.gpu.0 > 0 {
+            let gpus = &mut self.nodes[node.index()].gpus;
+            gpus.charge(shape.demand.gpu, devices, sign);
+            self.columns.set_gpu_reach(node, gpus.reach());
+        }
+        if shape.max_per_node.is_some() {
+            let count = self.counts.entry((charge.shape, node)).or_default();
+            *count = count.wrapping_add_signed(sign as i32);
+            if *count == 0 {
+                self.counts.remove(&(charge.shape, node));
+            }
+        }
+        if let Some(account) = account {
+            self.ledger.charge(account, &shape.demand, sign);
+        }
+        if let Some(rule) = &mut self.rule {
+            rule.charged(shape, node, sign);
+        }
+    }
+
+    pub(crate) fn charge_ledger(&mut self, ask: &Ask, times: i64) {
+        self.ledger.charge(ask.account, &self.shapes[ask.shape.index()].demand, times);
+    }
+
+    pub(crate) fn define_shape(&mut self, id: ShapeId, shape: Arc<Shape>) {
+        match self.shapes.get_mut(id.index()) {
+            Some(unused) => *unused = shape,
+            None => self.shapes.push(shape),
+        }
+    }
+
+    /// Adds the next node, or changes one under whatever runs on it.
+    pub(crate) fn set_node(&mut self, id: NodeId, spec: &Arc<NodeSpec>, status: NodeStatus) {
+        if id.index() == self.nodes.len() {
+            self.columns.make_room_for(id);
+            self.nodes.push(Node { spec: spec.clone(), status, gpus: Default::default() });
+        } else {
+            self.count_node(id, -1);
+            let node = &mut self.nodes[id.index()];
+            (node.spec, node.status) = (spec.clone(), status);
+        }
+        self.count_node(id, 1);
+        let gpus = &mut self.nodes[id.index()].gpus;
+        gpus.resize(spec.capacity.gpu);
+        self.columns.set_gpu_reach(id, gpus.reach());
+        self.columns.set_open(id, status.state() == NodeState::Ready);
+        if let Some(rule) = &mut self.rule {
+            rule.described(id, spec);
+        }
+    }
+
+    fn count_node(&mut self, id: NodeId, sign: i64) {
+        let Node { spec, status, .. } = &self.nodes[id.index()];
+        self.columns.add(id, &spec.capacity, sign);
+        if status.is_member() {
+            self.ledger.add_capacity(&spec.capacity, sign);
+        }
+        if !spec.taints.is_empty() {
+            self.tainted_nodes = self.tainted_nodes.wrapping_add_signed(sign as isize);
+        }
+    }
+
+    pub(crate) fn set_hold(&mut self, stage: StageId, hold: Option<Hold>) {
+        self.holds.retain(|other| other.stage != stage);
+        self.holds.extend(hold);
+        self.holds.sort_by_key(Hold::rank);
+    }
+}

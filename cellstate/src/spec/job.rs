@@ -1,0 +1,168 @@
+//! A job after validation: defaults filled in, names resolved.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Amounts, JobId, Name, NodeSpec, Span, StageId, StageIndex, TaskIndex};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct JobSpec {
+    pub name: Option<Name>,
+    pub queue: Name,
+    pub priority: i32,
+    pub gang: bool,
+    pub after: Vec<Parent>,
+    pub stages: Vec<StageSpec>,
+}
+
+impl JobSpec {
+    pub const DEFAULT_QUEUE: &str = "default";
+
+    /// A job of one stage, for drivers that make their own work.
+    pub fn new(queue: Name, stage: StageSpec) -> Self {
+        Self { name: None, queue, priority: 0, gang: false, after: Vec::new(), stages: vec![stage] }
+    }
+
+    /// How messages refer to the job at `position` of a submission.
+    pub fn place(name: Option<&str>, position: usize) -> String {
+        name.map_or_else(|| format!("job {}", position + 1), |name| format!("job {name:?}"))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Parent {
+    Job(JobId),
+    /// The job at this position of the same submission.
+    Sibling(usize),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StageSpec {
+    pub name: Name,
+    pub count: u32,
+    pub after: Vec<StageIndex>,
+    pub shape: Arc<Shape>,
+    pub rules: Rules,
+    pub program: Arc<Program>,
+}
+
+impl StageSpec {
+    /// The name of the only stage of a job that lists none.
+    pub const MAIN: &str = "main";
+
+    /// Tasks that run nothing, for drivers that start no process.
+    pub fn new(count: u32, shape: Shape) -> Self {
+        let (rules, program) = Default::default();
+        Self { name: Self::MAIN.into(), count, after: Vec::new(), shape: Arc::new(shape), rules, program }
+    }
+}
+
+/// Everything that decides which nodes a task fits. Tasks of one shape are judged once.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Shape {
+    /// `gpu` is a fraction of one device, or a whole number of them.
+    pub demand: Amounts,
+    /// Each key must have one of its values among the node's labels.
+    pub selector: Vec<(Name, Vec<Name>)>,
+    pub tolerate: Vec<Name>,
+    pub max_per_node: Option<u32>,
+    /// Set by the cell with `max_per_node`, which counts the tasks of one stage and not of all that look alike.
+    pub counted_for: Option<StageId>,
+    /// Means whatever the driver's [`SpanRule`](crate::SpanRule) takes it to mean.
+    pub rule_tag: Option<u64>,
+}
+
+impl Shape {
+    pub fn selects(&self, node: &NodeSpec) -> bool {
+        self.selector.iter().all(|(key, values)| node.label(key).is_some_and(|value| values.contains(value)))
+    }
+
+    pub fn tolerates(&self, node: &NodeSpec) -> bool {
+        node.taints.iter().all(|taint| self.tolerate.contains(taint))
+    }
+}
+
+impl From<Amounts> for Shape {
+    fn from(demand: Amounts) -> Self {
+        Self { demand, ..Self::default() }
+    }
+}
+
+/// What happens to a task over its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rules {
+    pub retries: u32,
+    pub time_limit: Option<Span>,
+    pub estimate: Option<Span>,
+    pub restart: Restart,
+    pub on_disconnect: OnDisconnect,
+    pub speculate: bool,
+    pub preemptible: bool,
+}
+
+impl Rules {
+    const UNKNOWN_DURATION: Span = Span::from_secs(60);
+
+    pub fn is_service(&self) -> bool {
+        self.restart == Restart::Always
+    }
+
+    /// How long to plan for. A service with no limit is not expected to end.
+    pub fn expected_duration(&self) -> Option<Span> {
+        if self.is_service() {
+            return self.time_limit;
+        }
+        Some(self.estimate.or(self.time_limit).unwrap_or(Self::UNKNOWN_DURATION))
+    }
+}
+
+impl Default for Rules {
+    fn default() -> Self {
+        Self {
+            retries: 0,
+            time_limit: None,
+            estimate: None,
+            restart: Restart::Never,
+            on_disconnect: OnDisconnect::Stop,
+            speculate: false,
+            preemptible: true,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::EnumString, strum::VariantNames)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Restart {
+    Never,
+    Always,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::EnumString, strum::VariantNames)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum OnDisconnect {
+    Stop,
+    Keep,
+}
+
+/// What the tasks of a stage run. The cell only carries it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Program {
+    pub command: Vec<String>,
+    /// One item per task, or none.
+    pub each: Vec<String>,
+    pub cwd: Option<String>,
+    pub env: BTreeMap<String, String>,
+}
+
+impl Program {
+    /// What an `each` item replaces in the command.
+    pub const PLACEHOLDER: &str = "{}";
+
+    pub fn item(&self, task: TaskIndex) -> Option<&String> {
+        self.each.get(task.index())
+    }
+}

@@ -1,0 +1,82 @@
+//! The description of a node.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Invalid, check_amounts, check_name};
+use crate::limits::{MAX_LABELS, MAX_NAME_BYTES};
+use crate::{Amounts, Milli, Name, require};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NodeSpec {
+    pub name: Name,
+    /// The machine. Several nodes may share one, and a backup must run on another.
+    pub host: Name,
+    /// Where other tasks reach this node's tasks.
+    pub address: Name,
+    pub rack: Option<Name>,
+    /// `gpu` is a whole number of devices.
+    pub capacity: Amounts,
+    pub labels: BTreeMap<Name, Name>,
+    /// Only tasks that tolerate all of these run here.
+    pub taints: Vec<Name>,
+    pub speeds: Speeds,
+    /// Tells an agent that has returned from another agent with the same name.
+    pub identity: u64,
+}
+
+/// Relative to a standard node, which has 1 of each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Speeds {
+    pub cpu: Milli,
+    pub disk: Milli,
+    pub network: Milli,
+}
+
+impl NodeSpec {
+    /// The label that holds the model of a node's GPUs.
+    pub const GPU_MODEL: &str = "gpu-model";
+
+    /// A standard node on a host of its own.
+    pub fn new(name: &str, capacity: Amounts) -> Self {
+        let name = Name::from(name);
+        Self {
+            host: name.clone(),
+            address: name.clone(),
+            name,
+            rack: None,
+            capacity,
+            labels: BTreeMap::new(),
+            taints: Vec::new(),
+            speeds: Speeds { cpu: Milli::ONE, disk: Milli::ONE, network: Milli::ONE },
+            identity: 0,
+        }
+    }
+
+    /// A selector also sees the node's name as `node` and its rack as `rack`, unless a label says otherwise.
+    pub fn label(&self, key: &str) -> Option<&Name> {
+        self.labels.get(key).or(match key {
+            "node" => Some(&self.name),
+            "rack" => self.rack.as_ref(),
+            _ => None,
+        })
+    }
+
+    pub fn validate(&self) -> Result<(), Invalid> {
+        check_name("name", &self.name, ".")?;
+        check_amounts(&self.capacity)?;
+        require!(self.capacity.cpu.0 > 0, "cpu", "must be more than 0");
+        require!(self.capacity.gpu.0 % Milli::ONE.0 == 0, "gpu", "a node has a whole number of GPUs");
+        require!(self.labels.len() + self.taints.len() <= MAX_LABELS, "labels", "more than {MAX_LABELS}");
+        for key in self.labels.keys().chain(&self.taints) {
+            check_name("label", key, "./")?;
+        }
+        for text in self.labels.values().chain(&self.rack).chain([&self.host, &self.address]) {
+            require!(text.len() <= MAX_NAME_BYTES, "label", "a value is longer than {MAX_NAME_BYTES} bytes");
+        }
+        let Speeds { cpu, disk, network } = self.speeds;
+        require!(cpu.min(disk).min(network).0 > 0, "speed", "must be more than 0");
+        Ok(())
+    }
+}

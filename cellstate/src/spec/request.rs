@@ -1,0 +1,170 @@
+//! A job as people write it, in a file or a request.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::marker::PhantomData;
+use std::str::FromStr;
+
+use serde::de::{self, SeqAccess};
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::{OnDisconnect, Restart};
+use crate::units::NumberOrText;
+use crate::{Bytes, JobId, Milli, Span};
+
+/// A job, or one of its stages: a stage takes the per-task keys that it leaves out from its job.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct JobRequest {
+    pub name: Option<Text>,
+    pub queue: Option<String>,
+    pub priority: Option<i32>,
+    pub gang: Option<bool>,
+    pub after: Option<Vec<After>>,
+    pub stage: Option<Vec<JobRequest>>,
+
+    pub command: Option<Vec<String>>,
+    pub count: Option<u64>,
+    pub each: Option<Vec<String>>,
+    pub cpu: Option<Milli>,
+    pub memory: Option<Bytes>,
+    pub gpu: Option<Milli>,
+    pub resources: Option<BTreeMap<String, Count>>,
+    pub ports: Option<u32>,
+    pub retries: Option<u32>,
+    pub time_limit: Option<Span>,
+    pub estimate: Option<Span>,
+    pub restart: Option<Restart>,
+    pub on_disconnect: Option<OnDisconnect>,
+    pub speculate: Option<bool>,
+    pub preemptible: Option<bool>,
+    pub selector: Option<BTreeMap<String, OneOf>>,
+    pub tolerate: Option<Vec<String>>,
+    pub max_per_node: Option<u32>,
+    pub cwd: Option<String>,
+    pub env: Option<BTreeMap<String, Text>>,
+}
+
+impl JobRequest {
+    /// Takes each per-task key that is not set here from `defaults`. Tables are merged key by key.
+    pub fn inherit(&mut self, defaults: &Self) {
+        if self.count.is_none() && self.each.is_none() {
+            (self.count, self.each) = (defaults.count, defaults.each.clone());
+        }
+        macro_rules! inherit {
+            (values $($value:ident)*; tables $($table:ident)*) => {
+                $(if self.$value.is_none() { self.$value.clone_from(&defaults.$value) })*
+                $(for (key, value) in defaults.$table.iter().flatten() {
+                    self.$table.get_or_insert_default().entry(key.clone()).or_insert_with(|| value.clone());
+                })*
+            };
+        }
+        inherit! {
+            values command cpu memory gpu ports retries time_limit estimate restart on_disconnect speculate
+                preemptible tolerate max_per_node cwd;
+            tables resources selector env
+        }
+    }
+}
+
+/// A job's id or, within one file, its name; in a stage, another stage's name.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(untagged)]
+pub enum After {
+    Id(JobId),
+    Name(String),
+}
+
+impl FromStr for After {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Ok(text.parse().map_or_else(|_| Self::Name(text.into()), |id| Self::Id(JobId(id))))
+    }
+}
+
+/// So many of a named resource. Sizes such as `"10Gi"` count too, for disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Count(pub i64);
+
+impl FromStr for Count {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        // `Bytes` would round a fraction down and read "500m" as megabytes.
+        let is_fraction = text.parse::<Milli>().is_ok_and(|_| text.contains(['.', 'm']));
+        match text.parse::<Bytes>() {
+            Ok(bytes) if !is_fraction => Ok(Self(bytes.0)),
+            _ => Err(format!("{text:?} is not a count; write a whole number from 0, or a size such as \"10Gi\"")),
+        }
+    }
+}
+
+/// Text that people often leave unquoted: `THREADS = 4` means `"4"`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Text(pub String);
+
+/// A value, or a list of values of which any will do.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct OneOf(pub Vec<Text>);
+
+impl<'de> Deserialize<'de> for After {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(NumberOrText("a job id or a name", PhantomData))
+    }
+}
+
+impl<'de> Deserialize<'de> for Count {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(NumberOrText("a whole number", PhantomData))
+    }
+}
+
+impl<'de> Deserialize<'de> for Text {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let visitor = Texts { list: false };
+        Ok(deserializer.deserialize_any(visitor)?.0.swap_remove(0))
+    }
+}
+
+impl<'de> Deserialize<'de> for OneOf {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Texts { list: true })
+    }
+}
+
+/// Takes no float: `1.10` would silently become `"1.1"`.
+struct Texts {
+    list: bool,
+}
+
+impl<'de> de::Visitor<'de> for Texts {
+    type Value = OneOf;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.list { "a quoted text, or a list of them" } else { "a quoted text" })
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<OneOf, E> {
+        Ok(OneOf(vec![Text(text.into())]))
+    }
+
+    fn visit_bool<E: de::Error>(self, value: bool) -> Result<OneOf, E> {
+        self.visit_str(&value.to_string())
+    }
+
+    fn visit_i64<E: de::Error>(self, value: i64) -> Result<OneOf, E> {
+        self.visit_str(&value.to_string())
+    }
+
+    fn visit_u64<E: de::Error>(self, value: u64) -> Result<OneOf, E> {
+        self.visit_str(&value.to_string())
+    }
+
+    fn visit_seq<S: SeqAccess<'de>>(self, values: S) -> Result<OneOf, S::Error> {
+        if !self.list {
+            return Err(de::Error::invalid_type(de::Unexpected::Seq, &self));
+        }
+        Vec::deserialize(de::value::SeqAccessDeserializer::new(values)).map(OneOf)
+    }
+}

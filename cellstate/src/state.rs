@@ -1,0 +1,276 @@
+//! The state, and the one function that changes it.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+
+use crate::attempt::Attempts;
+use crate::{
+    Attempt, AttemptId, Batch, Change, Charge, Ending, Fate, Job, JobId, Layout, NodeId, OccupantId, Outcome,
+    Placement, Room, Scope, Stage, StageId, Start, TaskId, TaskSet, Time, Version,
+};
+
+/// Nodes, queues and holds; the jobs in its [`Scope`]; and, if that is the whole cell, the live attempts.
+#[derive(Clone, Debug, Default)]
+pub struct State {
+    pub(crate) scope: Scope,
+    pub(crate) version: Version,
+    pub(crate) time: Time,
+    pub(crate) room: Room,
+    pub(crate) jobs: FxHashMap<JobId, Box<Job>>,
+    pub(crate) attempts: Attempts,
+    pub(crate) occupants: BTreeMap<OccupantId, Charge>,
+    pub(crate) issued: Issued,
+    /// How many stages have tasks ready to place.
+    pub(crate) ready_stages: usize,
+}
+
+/// The highest ids given out so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Issued {
+    pub job: u64,
+    pub attempt: u64,
+    pub occupant: u64,
+}
+
+impl State {
+    pub fn version(&self) -> Version {
+        self.version
+    }
+
+    /// When it last changed.
+    pub fn time(&self) -> Time {
+        self.time
+    }
+
+    #[inline]
+    pub fn room(&self) -> &Room {
+        &self.room
+    }
+
+    pub fn layout(&self) -> &Layout {
+        self.room.ledger.layout()
+    }
+
+    #[inline]
+    pub fn job(&self, id: JobId) -> Option<&Job> {
+        self.jobs.get(&id).map(|job| &**job)
+    }
+
+    /// The unfinished jobs, in no particular order.
+    pub fn jobs(&self) -> impl ExactSizeIterator<Item = &Job> {
+        self.jobs.values().map(|job| &**job)
+    }
+
+    pub fn last_job_id(&self) -> JobId {
+        JobId(self.issued.job)
+    }
+
+    #[inline]
+    pub fn stage(&self, id: StageId) -> Option<&Stage> {
+        self.job(id.job)?.stages.get(id.stage.index())
+    }
+
+    #[inline]
+    pub fn attempt(&self, id: AttemptId) -> Option<&Attempt> {
+        self.attempts.get(id)
+    }
+
+    pub fn attempts(&self) -> impl Iterator<Item = &Attempt> {
+        self.attempts.slots().iter().flatten()
+    }
+
+    pub fn attempts_on(&self, node: NodeId) -> impl ExactSizeIterator<Item = &Attempt> {
+        self.attempts.on_node(node)
+    }
+
+    pub fn attempts_of(&self, stage: StageId) -> impl Iterator<Item = &Attempt> {
+        self.stage(stage).into_iter().flat_map(|stage| &stage.live).map(|slot| self.attempts.at(*slot))
+    }
+
+    /// The other live attempt of the same task.
+    #[inline]
+    pub fn twin(&self, id: AttemptId) -> Option<&Attempt> {
+        self.attempt(*self.attempts.twins.get(&id)?)
+    }
+
+    /// Applies a batch. `before` sees each change with the state that it is about to change.
+    #[inline]
+    pub fn apply_batch(&mut self, batch: &Batch, mut before: impl FnMut(&Change, &Self)) {
+        (self.version, self.time) = (batch.from, batch.at);
+        for change in &batch.changes {
+            before(change, self);
+            self.apply(change);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn apply(&mut self, change: &Change) {
+        self.version = self.version.plus(1);
+        match change {
+            Change::Placed(placement) => self.place(placement),
+            Change::Ended(ending) => self.end(ending),
+            other => self.apply_rare(other),
+        }
+    }
+
+    fn apply_rare(&mut self, change: &Change) {
+        let (now, has_attempts) = (self.time, self.scope == Scope::Cell);
+        match change {
+            Change::Placed(_) | Change::Ended(_) => unreachable!("`apply` takes these"),
+            Change::Configured(layout) => self.room.ledger.configure(layout.clone()),
+            Change::NodeSet { node, spec, status } => self.room.set_node(*node, spec, *status),
+            Change::ShapeDefined { id, shape } => self.room.define_shape(*id, shape.clone()),
+            Change::AccountOpened(account) => self.room.ledger.open((**account).clone()),
+            Change::Held { stage, hold } => self.room.set_hold(*stage, hold.as_deref().cloned()),
+            Change::Occupied { id, charge } => {
+                self.issued.occupant = id.0;
+                self.room.charge(*charge, None, 1);
+                self.occupants.extend(has_attempts.then_some((*id, *charge)));
+            }
+            Change::Vacated { id, charge } => {
+                self.room.charge(*charge, None, -1);
+                self.occupants.remove(id);
+            }
+
+            Change::JobAdded(job) => {
+                self.issued.job = self.issued.job.max(job.id.0);
+                if self.scope.covers(job, self.layout()) {
+                    self.insert_job(job.clone());
+                }
+            }
+            Change::JobFinished(job) => drop(self.jobs.remove(job)),
+            Change::StageAdded { job, stage } => {
+                if let Some(job) = self.jobs.get_mut(job) {
+                    self.ready_stages += usize::from(stage.has_ready_tasks());
+                    job.stages.push((**stage).clone());
+                }
+            }
+            Change::ParentSucceeded { job, parent } => self.edit_job(*job, |job| _ = job.awaited.remove(parent)),
+            Change::JobCancelled(job) => self.edit_job(*job, |job| job.is_cancelled = true),
+            Change::StageOpened(stage) => self.edit_stage(*stage, |stage, _, _| stage.opened = Some(now)),
+            Change::Aborted { stage, tasks, abort } => self.edit_stage(*stage, |stage, _, _| {
+                stage.forget(tasks);
+                stage.aborted_mut(*abort).insert_all(tasks);
+            }),
+            Change::Revived { stage, tasks } => {
+                self.edit_job(stage.job, |job| (job.is_cancelled, job.gang_failures) = (false, 0));
+                self.edit_stage(*stage, |stage, _, _| {
+                    stage.opened = stage.opened.map(|opened| if stage.waiting.is_empty() { now } else { opened });
+                    stage.forget(tasks);
+                    stage.refund(tasks);
+                    stage.waiting.insert_all(tasks);
+                });
+            }
+            Change::BackoffEnded(TaskId { job, stage, index }) => {
+                self.edit_stage(StageId { job: *job, stage: *stage }, |stage, _, _| {
+                    stage.forget(&TaskSet::from_iter([*index]));
+                    stage.waiting.insert(*index);
+                });
+            }
+            Change::Regrouped(stage) => self.edit_stage(*stage, |stage, _, _| {
+                stage.succeeded = 0;
+                stage.waiting = TaskSet::from(0..stage.spec.count);
+                stage.delayed().cloned().inspect(|delayed| stage.waiting.remove_all(delayed));
+            }),
+            Change::Rescaled { stage, count, added } => self.edit_stage(*stage, |stage, _, _| {
+                stage.forget(&TaskSet::from(*count..stage.spec.count));
+                stage.waiting.insert_all(added);
+                stage.spec.count = *count;
+            }),
+
+            Change::Promoted(placement) => self.promote(placement),
+            Change::Twinned { original, backup } if has_attempts => {
+                self.attempts.twins.extend([(*original, *backup), (*backup, *original)]);
+            }
+            Change::Stopping { attempt, reason } if has_attempts => self.attempts.get_mut(*attempt).stop = Some(*reason),
+            Change::Twinned { .. } | Change::Stopping { .. } => {}
+        }
+    }
+
+    pub(crate) fn insert_job(&mut self, job: Box<Job>) {
+        self.ready_stages += job.stages.iter().filter(|stage| stage.has_ready_tasks()).count();
+        self.jobs.insert(job.id, job);
+    }
+
+    fn edit_job(&mut self, id: JobId, edit: impl FnOnce(&mut Job)) {
+        self.jobs.get_mut(&id).map(|job| edit(job));
+    }
+
+    /// Does nothing for a job outside the scope. `edit` is also told whether the job is a gang.
+    #[inline]
+    fn edit_stage(&mut self, id: StageId, edit: impl FnOnce(&mut Stage, Option<&mut Attempts>, bool)) {
+        let Some(job) = self.jobs.get_mut(&id.job) else { return };
+        let stage = &mut job.stages[id.stage.index()];
+        self.ready_stages -= usize::from(stage.has_ready_tasks());
+        edit(stage, (self.scope == Scope::Cell).then_some(&mut self.attempts), job.gang);
+        self.ready_stages += usize::from(stage.has_ready_tasks());
+    }
+
+    #[inline]
+    fn place(&mut self, placement: &Placement) {
+        let Placement { attempt: id, task, charge, scheduler, start, .. } = *placement;
+        let (is_queued, is_backup, since) = (start == Start::Queued, start == Start::Backup, self.time);
+        self.issued.attempt = id.serial();
+        if !is_queued {
+            self.room.reserve(&placement.ask(), charge, 1);
+        }
+        self.edit_stage(task.stage_id(), |stage, attempts, _| {
+            if !is_backup {
+                stage.waiting.remove(task.index);
+                *(if is_queued { &mut stage.queued } else { &mut stage.running }) += 1;
+            }
+            if let Some(attempts) = attempts {
+                let attempt = Attempt {
+                    id,
+                    task,
+                    number: stage.next_attempt_number(task.index, start),
+                    charge,
+                    scheduler,
+                    since,
+                    is_queued,
+                    is_backup,
+                    stop: None,
+                    position_on_node: 0,
+                    position_in_stage: 0,
+                };
+                attempts.insert(attempt, &mut stage.live);
+            }
+        });
+    }
+
+    fn promote(&mut self, placement: &Placement) {
+        let now = self.time;
+        self.room.reserve(&placement.ask(), placement.charge, 1);
+        self.edit_stage(placement.task.stage_id(), |stage, attempts, _| {
+            stage.queued -= 1;
+            stage.running += 1;
+            if let Some(attempts) = attempts {
+                let attempt = attempts.get_mut(placement.attempt);
+                (attempt.is_queued, attempt.charge, attempt.since) = (false, placement.charge, now);
+                attempt.stop = attempt.stop.filter(|reason| *reason != crate::StopReason::Withdrawn);
+            }
+        });
+    }
+
+    #[inline]
+    fn end(&mut self, ending: &Ending) {
+        let Ending { attempt, task, charge, account, was_queued, outcome, fate, .. } = *ending;
+        let now = self.time;
+        if !was_queued {
+            self.room.charge(charge, Some(account), -1);
+        }
+        if outcome == Outcome::Failed {
+            self.edit_job(task.job, |job| job.gang_failures += u32::from(job.gang));
+        }
+        self.edit_stage(task.stage_id(), |stage, attempts, gang| {
+            if fate != Fate::Undecided {
+                *(if was_queued { &mut stage.queued } else { &mut stage.running }) -= 1;
+            }
+            stage.settle(task.index, charge.node, outcome, fate, gang, now);
+            if let Some(attempts) = attempts {
+                attempts.remove(attempt, &mut stage.live);
+            }
+        });
+    }
+}

@@ -1,0 +1,316 @@
+//! The choice of node: pack, spread or random, in the thread's home range first.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use ohm_cellstate::{Ask, BLOCK, Charge, NodeId, Room, ShapeId, nodes_in};
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use smallvec::SmallVec;
+
+use crate::{Placement, Seating};
+
+/// How many rounds of freed blocks are remembered. A shape that was not used for longer starts afresh.
+const REMEMBERED_ROUNDS: usize = 32;
+/// `spread` takes the emptiest node of this many blocks with room.
+const SPREAD_BLOCKS: usize = 4;
+/// `random` draws this often before it counts the nodes that fit.
+const BLIND_DRAWS: usize = 8;
+const FALLBACKS: usize = 8;
+/// A hold's nodes are the emptiest of this many times as many that could take the task.
+const HOLD_SAMPLE: usize = 8;
+const HOLD_NODES: usize = 128;
+
+type Bits = Vec<u64>;
+
+/// What is known about where one shape fits. It is what makes a search cost as much as has changed.
+#[derive(Clone, Debug, Default)]
+struct Leads {
+    /// A bit for each block that may have room; cleared when a look finds none.
+    blocks: Bits,
+    /// For a choosy shape, the eligible nodes of each block that has been looked at.
+    eligible: Vec<Option<u64>>,
+    generation: u64,
+    node_epoch: u64,
+    /// Where `pack` last put one in this generation. If another fits there, nowhere is tighter.
+    last: Option<NodeId>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Chooser {
+    placement: Placement,
+    /// This thread's part of the nodes: the nth of so many.
+    home: (usize, usize),
+    rng: ChaCha8Rng,
+    leads: Vec<Leads>,
+    /// The blocks where room was freed in each recent generation; the last is still being filled.
+    freed: VecDeque<Bits>,
+    generation: u64,
+    /// Raised whenever a node's description or status changes.
+    node_epoch: u64,
+    /// What one unit of free CPU, memory and GPU adds to a node's emptiness.
+    weights: [f32; 3],
+    cursor: usize,
+}
+
+impl Chooser {
+    pub fn new(seating: &Seating) -> Self {
+        let mut rng = ChaCha8Rng::seed_from_u64(seating.seed);
+        rng.set_stream(seating.home as u64);
+        Self {
+            placement: seating.spec.placement,
+            home: if seating.spec.avoid_conflicts { (seating.home, seating.homes) } else { (0, 1) },
+            rng,
+            leads: Vec::new(),
+            freed: VecDeque::from([Bits::new()]),
+            generation: 1,
+            node_epoch: 1,
+            weights: [0.0; 3],
+            cursor: 0,
+        }
+    }
+
+    pub fn node_epoch(&self) -> u64 {
+        self.node_epoch
+    }
+
+    #[inline]
+    pub fn note_freed(&mut self, node: NodeId) {
+        let (word, bit) = (node.index() / BLOCK / 64, node.index() / BLOCK % 64);
+        let freed = self.freed.back_mut().expect("there is always an open generation");
+        if word >= freed.len() {
+            freed.resize(word + 1, 0);
+        }
+        freed[word] |= 1 << bit;
+    }
+
+    /// Forgets everything that it knows about the nodes.
+    pub fn note_nodes_changed(&mut self) {
+        self.node_epoch += 1;
+    }
+
+    pub fn note_shape_changed(&mut self, shape: ShapeId) {
+        self.leads.get_mut(shape.index()).map(std::mem::take);
+    }
+
+    /// Makes what has been noted as freed count in the searches that follow.
+    pub fn refresh(&mut self, room: &Room) {
+        self.generation += 1;
+        let mut open = if self.freed.len() > REMEMBERED_ROUNDS { self.freed.pop_front() } else { None }.unwrap_or_default();
+        open.fill(0);
+        self.freed.push_back(open);
+        let total = room.ledger().capacity();
+        self.weights = [total.cpu.0, total.memory.0, total.gpu.0].map(|total| 1.0 / total.max(1) as f32);
+    }
+
+    /// Whether some node has the room, leaving aside holds and rules that span nodes.
+    pub fn may_fit(&mut self, room: &Room, shape: ShapeId) -> bool {
+        let mut search = self.search(room, shape);
+        search.next_block(0..room.node_slots()).is_some()
+    }
+
+    #[inline]
+    pub fn choose(&mut self, room: &Room, ask: &Ask, avoid: &[NodeId]) -> Option<Charge> {
+        let admit = |node| if avoid.contains(&node) { None } else { room.admits(ask, node).ok() };
+        let ranges = self.ranges(room);
+        match self.placement {
+            Placement::Pack => self.search(room, ask.shape).pack(ranges, admit),
+            Placement::Spread => {
+                self.cursor += BLOCK;
+                let [home, after, before] = ranges;
+                let start = home.start + self.cursor % home.len().max(1) / BLOCK * BLOCK;
+                self.search(room, ask.shape).spread([start..home.end, home.start..start, after, before], admit)
+            }
+            Placement::Random => {
+                let [home, ..] = ranges;
+                let all = 0..room.node_slots();
+                let elsewhere = (home != all).then_some(all);
+                [home].into_iter().chain(elsewhere).find_map(|range| self.draw(room, ask.shape, range, admit))
+            }
+        }
+    }
+
+    /// Uniform among the admitted nodes of the range.
+    fn draw(&mut self, room: &Room, shape: ShapeId, mut range: Range<usize>, admit: impl Fn(NodeId) -> Option<Charge>) -> Option<Charge> {
+        let draws = if range.is_empty() { 0 } else { BLIND_DRAWS };
+        if let Some(charge) = (0..draws).find_map(|_| admit(NodeId::from_index(self.rng.random_range(range.clone())))) {
+            return Some(charge);
+        }
+        let (mut search, mut nodes) = (self.search(room, shape), Vec::new());
+        while let Some((block, mask)) = search.next_block(range.clone()) {
+            nodes.extend(nodes_in(block, mask));
+            range.start = (block + 1) * BLOCK;
+        }
+        std::iter::from_fn(|| (!nodes.is_empty()).then(|| nodes.swap_remove(self.rng.random_range(0..nodes.len())))).find_map(admit)
+    }
+
+    /// Nodes with room to spare, from the far end of the home range: where this thread and others look last.
+    pub fn fallbacks(&mut self, room: &Room, shape: ShapeId) -> SmallVec<[NodeId; FALLBACKS]> {
+        let ranges = self.ranges(room);
+        let (mut search, mut nodes) = (self.search(room, shape), SmallVec::new());
+        for mut range in ranges {
+            while nodes.len() < FALLBACKS
+                && let Some((block, mask)) = search.last_block(range.clone())
+            {
+                let highest_first = nodes_in(0, mask.reverse_bits()).map(|lane| (block + 1) * BLOCK - 1 - lane.index());
+                nodes.extend(highest_first.map(NodeId::from_index).take(FALLBACKS - nodes.len()));
+                range.end = block * BLOCK;
+            }
+        }
+        nodes
+    }
+
+    /// Where to ask for a hold for so many tasks: the emptiest of a sample of the nodes that could take one.
+    pub fn hold_nodes(&mut self, room: &Room, shape: ShapeId, tasks: u32) -> Vec<NodeId> {
+        let wanted = HOLD_NODES.max(4 * tasks as usize);
+        let could_hold = |node: &NodeId| {
+            room.node(*node).status.state() == ohm_cellstate::NodeState::Ready && room.could_hold(shape, *node).is_ok()
+        };
+        let nodes = self.ranges(room).into_iter().flatten().map(NodeId::from_index);
+        let mut nodes: Vec<_> = nodes.filter(could_hold).take(HOLD_SAMPLE * wanted).collect();
+        if nodes.len() > wanted {
+            nodes.select_nth_unstable_by(wanted, |a, b| emptiness(room, self.weights, *b).total_cmp(&emptiness(room, self.weights, *a)));
+            nodes.truncate(wanted);
+        }
+        nodes
+    }
+
+    /// The home range, the nodes after it, and those before it.
+    #[inline]
+    fn ranges(&self, room: &Room) -> [Range<usize>; 3] {
+        let ((nth, parts), nodes) = (self.home, room.node_slots());
+        let (start, end) = (nodes * nth / parts, nodes * (nth + 1) / parts);
+        [start..end, end..nodes, 0..start]
+    }
+
+    #[inline]
+    fn search<'a>(&'a mut self, room: &'a Room, shape: ShapeId) -> Search<'a> {
+        if shape.index() >= self.leads.len() {
+            self.leads.resize(shape.index() + 1, Leads::default());
+        }
+        let leads = &mut self.leads[shape.index()];
+        if (leads.generation, leads.node_epoch) != (self.generation, self.node_epoch) {
+            let missed = (self.generation - leads.generation) as usize;
+            if leads.node_epoch != self.node_epoch {
+                leads.eligible.clear();
+            }
+            if leads.node_epoch != self.node_epoch || missed >= self.freed.len() {
+                leads.blocks.clear();
+                leads.blocks.resize(room.blocks().div_ceil(64), u64::MAX);
+            } else {
+                for freed in self.freed.iter().rev().skip(1).take(missed) {
+                    leads.blocks.iter_mut().zip(freed).for_each(|(blocks, freed)| *blocks |= freed);
+                }
+            }
+            (leads.generation, leads.node_epoch, leads.last) = (self.generation, self.node_epoch, None);
+        }
+        Search { room, shape, leads, weights: self.weights }
+    }
+}
+
+#[inline]
+fn emptiness(room: &Room, weights: [f32; 3], node: NodeId) -> f32 {
+    let free = room.headroom(node);
+    free[0] as f32 * weights[0] + free[1] as f32 * weights[1] + free[2] as f32 * weights[2]
+}
+
+/// The bits of the 64 positions from `64 * word` that lie in `range`.
+#[inline]
+fn within(word: usize, range: &Range<usize>) -> u64 {
+    let below = |position: usize| 1u64.checked_shl(position.saturating_sub(word * 64).min(64) as u32).map_or(u64::MAX, |bit| bit - 1);
+    below(range.end) & !below(range.start)
+}
+
+struct Search<'a> {
+    room: &'a Room,
+    shape: ShapeId,
+    leads: &'a mut Leads,
+    weights: [f32; 3],
+}
+
+impl Search<'_> {
+    /// The tightest fit in the first block that has one. Taking the first keeps the later blocks empty.
+    #[inline]
+    fn pack(&mut self, ranges: [Range<usize>; 3], admit: impl Fn(NodeId) -> Option<Charge>) -> Option<Charge> {
+        if let Some(charge) = self.leads.last.and_then(&admit) {
+            return Some(charge);
+        }
+        for mut range in ranges {
+            while let Some((block, mask)) = self.next_block(range.clone()) {
+                if let Some(charge) = self.best_in(block, mask, 1.0, &admit) {
+                    self.leads.last = Some(charge.node);
+                    return Some(charge);
+                }
+                range.start = (block + 1) * BLOCK;
+            }
+        }
+        None
+    }
+
+    /// The emptiest node of the first few blocks with room; among equals, the first.
+    fn spread(&mut self, ranges: [Range<usize>; 4], admit: impl Fn(NodeId) -> Option<Charge>) -> Option<Charge> {
+        let mut found = SmallVec::<[Charge; SPREAD_BLOCKS]>::new();
+        for mut range in ranges {
+            while found.len() < SPREAD_BLOCKS
+                && let Some((block, mask)) = self.next_block(range.clone())
+            {
+                found.extend(self.best_in(block, mask, -1.0, &admit));
+                range.start = (block + 1) * BLOCK;
+            }
+        }
+        let fullness = |charge: &Charge| -emptiness(self.room, self.weights, charge.node);
+        found.into_iter().min_by(|a, b| fullness(a).total_cmp(&fullness(b)))
+    }
+
+    /// The admitted node with the least emptiness times `sign`.
+    #[inline]
+    fn best_in(&self, block: usize, mut mask: u64, sign: f32, admit: impl Fn(NodeId) -> Option<Charge>) -> Option<Charge> {
+        loop {
+            let scored = nodes_in(block, mask).map(|node| (sign * emptiness(self.room, self.weights, node), node));
+            let (_, best) = scored.reduce(|best, other| if other.0 < best.0 { other } else { best })?;
+            if let Some(charge) = admit(best) {
+                return Some(charge);
+            }
+            mask &= !(1 << (best.index() % BLOCK));
+        }
+    }
+
+    /// The first block with nodes in the range that fit, and those nodes.
+    #[inline]
+    fn next_block(&mut self, nodes: Range<usize>) -> Option<(usize, u64)> {
+        let blocks = nodes.start / BLOCK..nodes.end.div_ceil(BLOCK);
+        (blocks.start / 64..blocks.end.div_ceil(64)).find_map(|word| {
+            let leads = nodes_in(word, self.leads.blocks[word] & within(word, &blocks));
+            leads.map(NodeId::index).find_map(|block| self.look(block, &nodes))
+        })
+    }
+
+    fn last_block(&mut self, nodes: Range<usize>) -> Option<(usize, u64)> {
+        let blocks = nodes.start / BLOCK..nodes.end.div_ceil(BLOCK);
+        (blocks.start / 64..blocks.end.div_ceil(64)).rev().find_map(|word| {
+            let leads = nodes_in(0, (self.leads.blocks[word] & within(word, &blocks)).reverse_bits());
+            leads.map(|bit| word * 64 + 63 - bit.index()).find_map(|block| self.look(block, &nodes))
+        })
+    }
+
+    #[inline]
+    fn look(&mut self, block: usize, nodes: &Range<usize>) -> Option<(usize, u64)> {
+        let (room, shape) = (self.room, self.shape);
+        let passing = |mask, test: &dyn Fn(NodeId) -> bool| {
+            nodes_in(block, mask).filter(|node| test(*node)).fold(0, |mask, node| mask | 1 << (node.index() % BLOCK))
+        };
+        let mut mask = room.fitting(shape, block);
+        if mask != 0 && room.is_choosy(shape) {
+            self.leads.eligible.resize(room.blocks(), None);
+            let all = within(block, &(0..room.node_slots()));
+            mask &= *self.leads.eligible[block].get_or_insert_with(|| passing(all, &|node| room.eligible(shape, node).is_ok()));
+        }
+        if room.shape(shape).max_per_node.is_some() {
+            mask = passing(mask, &|node| room.fits(shape, node).is_ok());
+        }
+        if mask == 0 {
+            self.leads.blocks[block / 64] &= !(1 << (block % 64));
+        }
+        Some((block, mask & within(block, nodes))).filter(|(_, mask)| *mask != 0)
+    }
+}

@@ -1,0 +1,20 @@
+//! Schedulers: each turns a private replica of the cell into proposals.
+//!
+//! A [`Scheduler`] has no thread and no clock. A driver calls [`Scheduler::decide`], commits the proposal, and
+//! reports back with [`Scheduler::catch_up`] and [`Scheduler::hear`]. The [`pool`] is the driver that uses threads.
+
+mod backlog;
+mod chooser;
+mod explain;
+mod policy;
+pub mod pool;
+mod round;
+mod scheduler;
+mod settings;
+
+pub use backlog::{Line, LineId, Position, Rank, Ranking, Wait};
+pub use explain::{Explanation, Reason, explain_unplaceable};
+pub use policy::{Policy, PolicyName};
+pub use round::{Holding, Round};
+pub use scheduler::{Incidents, Scheduler, Seating, Update};
+pub use settings::{Backfill, Lineup, Placement, SchedulerSpec};

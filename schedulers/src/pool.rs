@@ -1,0 +1,269 @@
+//! Runs schedulers on threads against one cell. This is the only module that has a clock.
+
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant, SystemTime};
+
+use crossbeam::channel::{self, Receiver, RecvTimeoutError, Sender};
+use ohm_cellstate::{Batch, Cell, News, Proposal, Receipt, SchedulerId, Span, StageId, State, Time};
+use parking_lot::Mutex;
+
+use crate::{Explanation, Incidents, Scheduler, Seating};
+
+/// The wall clock at the start, and a steady clock from there, so that a step in the wall clock moves nothing.
+#[derive(Clone, Copy, Debug)]
+pub struct Clock {
+    origin: Time,
+    started: Instant,
+}
+
+impl Clock {
+    /// Starts no earlier than `floor`, the last time that a stored cell has seen.
+    pub fn start(floor: Time) -> Self {
+        let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Self { origin: floor.max(Time::default() + since_1970.into()), started: Instant::now() }
+    }
+
+    pub fn now(&self) -> Time {
+        self.origin + self.started.elapsed().into()
+    }
+
+    pub fn instant(&self, time: Time) -> Instant {
+        self.started + Duration::from(time - self.origin)
+    }
+}
+
+/// What the pool tells its owner.
+pub trait Observer: Send + Sync {
+    /// Called with the cell locked, so batches arrive in order. It must not wait.
+    fn sealed(&self, _batch: &Arc<Batch>) {}
+
+    /// Called before each round; it may wait, to keep commits from outrunning a disk.
+    fn pace(&self) {}
+
+    fn round_ended(&self, _round: &RoundReport<'_>) {}
+}
+
+impl Observer for () {}
+
+pub struct RoundReport<'a> {
+    pub seating: &'a Seating,
+    /// The thread's replica, just after the commit.
+    pub state: &'a State,
+    pub proposal: &'a Proposal,
+    pub receipt: &'a Receipt,
+    pub incidents: Incidents,
+    pub busy: Span,
+}
+
+enum Call {
+    Wake,
+    Explain(StageId, Box<dyn FnOnce(Option<Explanation>) + Send>),
+    Stop,
+}
+
+struct Mailbox {
+    scheduler: SchedulerId,
+    calls: Sender<Call>,
+    /// Since the thread last fetched from the log.
+    news: News,
+    /// While it sleeps, whether freed room should wake it.
+    sleeps: Option<bool>,
+}
+
+struct Guarded {
+    cell: Cell,
+    mailboxes: Vec<Mailbox>,
+}
+
+/// The cell behind its one lock.
+pub struct SharedCell {
+    guarded: Mutex<Guarded>,
+    clock: Clock,
+    observer: Arc<dyn Observer>,
+}
+
+impl SharedCell {
+    pub fn new(cell: Cell, clock: Clock, observer: Arc<dyn Observer>) -> Arc<Self> {
+        let shared = Self { guarded: Mutex::new(Guarded { cell, mailboxes: Vec::new() }), clock, observer };
+        shared.publish(&mut shared.guarded.lock());
+        Arc::new(shared)
+    }
+
+    pub fn clock(&self) -> Clock {
+        self.clock
+    }
+
+    /// Runs `edit` as one critical section, logs what it changed, and wakes the threads that it concerns.
+    pub fn edit<R>(&self, edit: impl FnOnce(&mut Cell) -> R) -> R {
+        self.locked(|guarded| {
+            guarded.cell.advance(self.clock.now());
+            let result = edit(&mut guarded.cell);
+            self.publish(guarded);
+            result
+        })
+    }
+
+    fn locked<R>(&self, section: impl FnOnce(&mut Guarded) -> R) -> R {
+        /// A panic with the cell locked leaves it half changed. The log on disk is whole, so stopping is safe.
+        struct AbortOnUnwind;
+        impl Drop for AbortOnUnwind {
+            fn drop(&mut self) {
+                std::process::abort();
+            }
+        }
+        let mut guarded = self.guarded.lock();
+        let abort = AbortOnUnwind;
+        let result = section(&mut guarded);
+        std::mem::forget(abort);
+        result
+    }
+
+    fn publish(&self, guarded: &mut Guarded) -> Option<Arc<Batch>> {
+        let (batch, news) = guarded.cell.seal()?;
+        self.observer.sealed(&batch);
+        for mailbox in &mut guarded.mailboxes {
+            mailbox.news.merge(news);
+            if mailbox.sleeps.take_if(|waits| news.concerns(mailbox.scheduler, *waits)).is_some() {
+                _ = mailbox.calls.send(Call::Wake);
+            }
+        }
+        Some(batch)
+    }
+}
+
+/// What came of one round.
+pub enum Step {
+    /// It proposed something or has news, so another round should follow. The batch is that of its commit.
+    Busy(Option<Arc<Batch>>),
+    /// Nothing can be done until it is woken.
+    Idle,
+}
+
+/// A scheduler and its link to the cell: the body of one thread.
+pub struct Worker {
+    scheduler: Scheduler,
+    shared: Arc<SharedCell>,
+    mailbox: usize,
+    calls: Receiver<Call>,
+    /// The cell may have changed since the last fetch in a way that matters.
+    is_behind: bool,
+}
+
+impl Worker {
+    pub fn new(shared: &Arc<SharedCell>, build: impl FnOnce(&Cell) -> Scheduler) -> Self {
+        let (sender, calls) = channel::unbounded();
+        let (scheduler, mailbox) = shared.locked(|guarded| {
+            let scheduler = build(&guarded.cell);
+            let id = scheduler.seating().id.scheduler;
+            guarded.mailboxes.push(Mailbox { scheduler: id, calls: sender, news: News::default(), sleeps: None });
+            (scheduler, guarded.mailboxes.len() - 1)
+        });
+        Self { scheduler, shared: shared.clone(), mailbox, calls, is_behind: false }
+    }
+
+    /// Fetches the latest changes before the next round, as after a sleep.
+    pub fn wake(&mut self) {
+        self.is_behind = true;
+    }
+
+    pub fn step(&mut self) -> Step {
+        let (shared, scheduler) = (&*self.shared, &mut self.scheduler);
+        shared.observer.pace();
+        let began = shared.clock.now();
+        if std::mem::take(&mut self.is_behind) {
+            let update = shared.locked(|guarded| {
+                let mailbox = &mut guarded.mailboxes[self.mailbox];
+                (mailbox.news, mailbox.sleeps) = (News::default(), None);
+                scheduler.fetch(&guarded.cell)
+            });
+            scheduler.catch_up(update);
+        }
+        let proposal = scheduler.decide(began);
+        let (receipt, batch, update, sleeps) = shared.locked(|guarded| {
+            guarded.cell.advance(shared.clock.now());
+            let receipt = guarded.cell.commit(&proposal);
+            let batch = shared.publish(guarded);
+            // Judged and marked under the lock, so room that is freed just now cannot go unnoticed.
+            let mailbox = &mut guarded.mailboxes[self.mailbox];
+            let has_news = std::mem::take(&mut mailbox.news).concerns(mailbox.scheduler, scheduler.is_waiting());
+            let sleeps = proposal.transactions.is_empty() && !has_news;
+            mailbox.sleeps = sleeps.then(|| scheduler.is_waiting());
+            let update = (!sleeps).then(|| scheduler.fetch(&guarded.cell));
+            (receipt, batch, update, sleeps)
+        });
+        scheduler.catch_up(update.unwrap_or(crate::Update::Batches(Vec::new())));
+        let now = shared.clock.now();
+        scheduler.hear(&proposal, &receipt, now);
+        let incidents = scheduler.take_incidents();
+        let (seating, state) = (scheduler.seating(), scheduler.state());
+        shared.observer.round_ended(&RoundReport { seating, state, proposal: &proposal, receipt: &receipt, incidents, busy: now - began });
+        self.is_behind = sleeps;
+        if sleeps && !scheduler.has_news() { Step::Idle } else { Step::Busy(batch) }
+    }
+
+    fn run(mut self) {
+        let mut questions: Vec<(StageId, Box<dyn FnOnce(Option<Explanation>) + Send>)> = Vec::new();
+        loop {
+            let step = self.step();
+            let now = self.shared.clock.now();
+            questions.drain(..).for_each(|(stage, answer)| answer(self.scheduler.explain(stage, now)));
+            let first = match step {
+                Step::Busy(_) => Err(RecvTimeoutError::Timeout),
+                Step::Idle => match self.scheduler.next_deadline(now) {
+                    Some(due) => self.calls.recv_deadline(self.shared.clock.instant(due)),
+                    None => self.calls.recv().map_err(Into::into),
+                },
+            };
+            for call in first.into_iter().chain(self.calls.try_iter()) {
+                match call {
+                    Call::Wake => {}
+                    Call::Explain(stage, answer) => {
+                        self.is_behind = true;
+                        questions.push((stage, answer));
+                    }
+                    Call::Stop => return,
+                }
+            }
+        }
+    }
+}
+
+/// The running scheduler threads. Dropping it stops them.
+pub struct Pool {
+    threads: Vec<(Seating, Sender<Call>, Option<JoinHandle<()>>)>,
+}
+
+impl Pool {
+    pub fn start(shared: &Arc<SharedCell>, seatings: Vec<Seating>) -> std::io::Result<Self> {
+        Self::start_workers(seatings.into_iter().map(|seating| Worker::new(shared, |cell| Scheduler::new(seating, cell))))
+    }
+
+    pub fn start_workers(workers: impl IntoIterator<Item = Worker>) -> std::io::Result<Self> {
+        let mut pool = Self { threads: Vec::new() };
+        for worker in workers {
+            let seating = worker.scheduler.seating().clone();
+            let calls = worker.shared.locked(|guarded| guarded.mailboxes[worker.mailbox].calls.clone());
+            let name = format!("{}-{}", seating.spec.name, seating.id.thread);
+            let thread = std::thread::Builder::new().name(name).spawn(|| worker.run())?;
+            pool.threads.push((seating, calls, Some(thread)));
+        }
+        Ok(pool)
+    }
+
+    /// Asks the thread that has the stage's job why it waits. It answers after its next round.
+    pub fn explain(&self, scheduler: SchedulerId, stage: StageId, answer: impl FnOnce(Option<Explanation>) + Send + 'static) {
+        let has_job = |seating: &Seating| seating.id == ohm_cellstate::ThreadId::dealt(stage.job, scheduler, seating.spec.threads);
+        match self.threads.iter().find(|(seating, ..)| has_job(seating)) {
+            Some((_, calls, _)) => _ = calls.send(Call::Explain(stage, Box::new(answer))),
+            None => answer(None),
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.threads.iter().for_each(|(_, calls, _)| _ = calls.send(Call::Stop));
+        self.threads.iter_mut().filter_map(|(.., thread)| thread.take()).for_each(|thread| _ = thread.join());
+    }
+}

@@ -1,0 +1,250 @@
+//! One round of decisions: what a policy sees, and the calls with which it builds a proposal.
+
+use ohm_cellstate::{
+    Ask, Claim, HoldRequest, Job, NodeId, NodeState, Pick, Refusal, Replica, ShapeId, StageId, StandingClaim, State,
+    Time, Transaction,
+};
+use smallvec::SmallVec;
+
+use crate::backlog::Backlog;
+use crate::chooser::Chooser;
+use crate::explain::could_ever_start;
+use crate::{Line, LineId, Wait};
+
+/// Holds cost every placement in the cell a check, so one thread may not take them all.
+const HOLDS_PER_THREAD: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Holding {
+    InForce,
+    /// It is in this round's proposal. The next round knows when it starts, and so what may pass it.
+    Requested,
+    Impossible,
+}
+
+/// A node that the commit keeps refusing for a shape, though the replica allows it.
+#[derive(Clone, Debug)]
+pub(crate) struct Shunned {
+    pub shape: ShapeId,
+    pub node: NodeId,
+    pub refusal: Refusal,
+    pub until: Time,
+}
+
+/// What a round has decided so far.
+#[derive(Debug, Default)]
+pub(crate) struct Plan {
+    pub transactions: Vec<Transaction>,
+    /// The stages whose holds are wanted.
+    pub holds: Vec<StageId>,
+    pub standing: Vec<StandingClaim>,
+    /// The first line of the rehearsal that could have a hold.
+    pub neediest: Option<LineId>,
+}
+
+pub struct Round<'a> {
+    pub(crate) replica: &'a mut Replica,
+    pub(crate) backlog: &'a mut Backlog,
+    pub(crate) chooser: &'a mut Chooser,
+    pub(crate) shunned: &'a [Shunned],
+    pub(crate) now: Time,
+    /// How many more tasks it may draft.
+    pub(crate) budget: usize,
+    /// Every task is given room without a node, and becomes a standing claim.
+    pub(crate) is_rehearsal: bool,
+    /// Holds that are in force are asked for again, so that they do not lapse.
+    pub(crate) renews_holds: bool,
+    pub(crate) plan: Plan,
+}
+
+impl Round<'_> {
+    /// The replica, with this round's drafts counted as taken.
+    #[inline]
+    pub fn state(&self) -> &State {
+        self.replica.state()
+    }
+
+    pub fn now(&self) -> Time {
+        self.now
+    }
+
+    pub fn lines(&self) -> impl Iterator<Item = (LineId, &Line)> {
+        self.backlog.lines()
+    }
+
+    #[inline]
+    pub fn line(&self, id: LineId) -> &Line {
+        self.backlog.line(id)
+    }
+
+    #[inline]
+    pub fn is_spent(&self) -> bool {
+        self.budget == 0
+    }
+
+    /// Drafts up to `most` tasks of the line's first job, or all of a gang, and returns how many.
+    /// If one cannot start, the line closes and keeps the reason.
+    #[inline]
+    pub fn place(&mut self, line: LineId, most: u32) -> u32 {
+        let Some(head) = self.line(line).head().filter(|_| self.line(line).is_open() && !self.is_spent()) else { return 0 };
+        let (stage, mark) = (head.stage, self.replica.drafted().len());
+        let (undrafted, _) = self.backlog.undrafted(stage);
+        let most = most.min(undrafted).min(self.budget.try_into().unwrap_or(u32::MAX));
+        let is_gang = self.job(stage).gang;
+        let result = match (self.is_rehearsal, is_gang) {
+            (true, _) => self.rehearse(line, stage, most),
+            (false, true) => self.draft_gang(stage),
+            (false, false) => self.draft_tasks(stage, most),
+        };
+        let drafted = self.replica.drafted().len() - mark;
+        if drafted > 0 {
+            self.budget = self.budget.saturating_sub(drafted);
+            self.claim_drafts(line, stage, mark);
+            let state = self.replica.state();
+            let job = state.job(stage.job).expect("a waiting job is in the replica");
+            self.backlog.note_drafted(job, stage.stage, if is_gang { undrafted } else { drafted as u32 }, state.room().ledger());
+        }
+        match result {
+            Err(_) if self.is_rehearsal => self.backlog.line_mut(line).is_open = false,
+            Err(wait) => self.park(line, stage, wait),
+            Ok(()) => {}
+        }
+        drafted as u32
+    }
+
+    /// Closes a line for this round because the policy lets nothing pass `job`.
+    pub fn defer(&mut self, line: LineId, job: ohm_cellstate::JobId) {
+        let line = self.backlog.line_mut(line);
+        if self.is_rehearsal {
+            line.is_open = false;
+        } else if line.wait != Some(Wait::Unplaceable) {
+            line.close(Wait::Behind(job));
+        }
+    }
+
+    pub fn is_held(&self, line: LineId) -> bool {
+        self.line(line).head().is_some_and(|head| self.state().room().hold(head.stage).is_some())
+    }
+
+    /// Wants a hold for the first job of a blocked line. One that no round wants any more is given up.
+    pub fn hold(&mut self, line: LineId) -> Holding {
+        let Some(stage) = self.line(line).head().map(|head| head.stage) else { return Holding::Impossible };
+        let is_held = self.is_held(line);
+        let holding = if is_held { Holding::InForce } else { Holding::Requested };
+        if self.is_rehearsal || self.plan.holds.contains(&stage) {
+            return if self.plan.holds.contains(&stage) { holding } else { Holding::Impossible };
+        } else if self.line(line).is_unholdable || self.plan.holds.len() >= HOLDS_PER_THREAD {
+            return Holding::Impossible;
+        }
+        self.plan.holds.push(stage);
+        if !is_held || self.renews_holds {
+            let job = self.job(stage);
+            let tasks = if job.gang { job.ready_tasks(stage.stage) } else { 1 };
+            let nodes = self.chooser.hold_nodes(self.replica.state().room(), self.backlog.line(line).shape(), tasks);
+            // After the claims, so that it is planned around them and not ended by one of its own stage.
+            let hold = Some(Box::new(HoldRequest { stage: stage.stage, nodes, evictions: Vec::new() }));
+            self.plan.transactions.push(Transaction { job: stage.job, hold, ..Transaction::default() });
+        }
+        holding
+    }
+
+    #[inline]
+    fn job(&self, stage: StageId) -> &Job {
+        self.state().job(stage.job).expect("a waiting job is in the replica")
+    }
+
+    #[inline]
+    fn draft_tasks(&mut self, stage: StageId, tasks: u32) -> Result<(), Wait> {
+        let job = self.job(stage);
+        let ask = job.ask(stage.stage, self.now);
+        let shunned = || self.shunned.iter().filter(|shunned| shunned.shape == ask.shape);
+        let mut avoid: SmallVec<[NodeId; 8]> = shunned().map(|shunned| shunned.node).collect();
+        let must_avoid = avoid.len();
+        avoid.extend_from_slice(job.stage(stage.stage).suspects());
+        for _ in 0..tasks {
+            let room = self.replica.state().room();
+            room.within_limits(&ask).map_err(Wait::Limit)?;
+            let mut charge = self.chooser.choose(room, &ask, &avoid);
+            if charge.is_none() && avoid.len() > must_avoid {
+                charge = self.chooser.choose(room, &ask, &avoid[..must_avoid]);
+            }
+            let no_node = || shunned().next().map_or(Wait::NoRoom, |first| Wait::Refused(first.refusal.clone(), first.until));
+            self.replica.draft(ask, charge.ok_or_else(no_node)?);
+        }
+        Ok(())
+    }
+
+    fn draft_gang(&mut self, first: StageId) -> Result<(), Wait> {
+        let mark = self.replica.drafted().len();
+        let mut stages = self.job(first).stage_ids();
+        let result = stages.try_for_each(|stage| self.draft_tasks(stage, self.job(stage).ready_tasks(stage.stage)));
+        if result.is_err() && self.replica.drafted().len() > mark {
+            let charges = self.replica.drafted()[mark..].iter().filter_map(|(_, charge)| *charge);
+            charges.for_each(|charge| self.chooser.note_freed(charge.node));
+            self.replica.undo_draft(mark);
+            self.chooser.refresh(self.replica.state().room());
+        }
+        result
+    }
+
+    fn rehearse(&mut self, line: LineId, stage: StageId, tasks: u32) -> Result<(), Wait> {
+        if self.plan.neediest.is_none() && !self.line(line).is_unholdable {
+            self.plan.neediest = Some(line);
+            self.hold_if_starving(line);
+        }
+        if self.job(stage).gang {
+            return Err(Wait::NoRoom);
+        }
+        let ask = self.job(stage).ask(stage.stage, self.now);
+        for _ in 0..tasks {
+            self.state().room().within_limits(&ask).map_err(Wait::Limit)?;
+            self.replica.draft_unplaced(ask);
+        }
+        Ok(())
+    }
+
+    /// Whatever the policy, the line that it would serve first is not passed over for ever.
+    fn hold_if_starving(&mut self, line: LineId) {
+        if self.line(line).last_progress + crate::scheduler::PATIENCE <= self.now {
+            self.is_rehearsal = false;
+            self.hold(line);
+            self.is_rehearsal = true;
+        }
+    }
+
+    /// Turns the draft from `mark` on into claims.
+    #[inline]
+    fn claim_drafts(&mut self, line: LineId, stage: StageId, mark: usize) {
+        let drafts: &[(Ask, Option<_>)] = &self.replica.drafted()[mark..];
+        if self.is_rehearsal {
+            match self.plan.standing.last_mut().filter(|last| last.stage == stage) {
+                Some(last) => last.tasks += drafts.len() as u32,
+                None => self.plan.standing.push(StandingClaim { stage, tasks: drafts.len() as u32, nodes: None }),
+            }
+            return;
+        }
+        self.backlog.line_mut(line).last_progress = self.now;
+        let transactions = &mut self.plan.transactions;
+        let at = *self.backlog.undrafted(stage).1.get_or_insert_with(|| {
+            transactions.push(Transaction { job: stage.job, ..Transaction::default() });
+            transactions.len() - 1
+        });
+        for (ask, charge) in drafts {
+            transactions[at].claims.extend(charge.map(|charge| Claim { stage: ask.stage.stage, task: Pick::Next, node: charge.node }));
+        }
+    }
+
+    fn park(&mut self, id: LineId, stage: StageId, wait: Wait) {
+        let (state, epoch) = (self.replica.state(), self.chooser.node_epoch());
+        let line = self.backlog.line_mut(id);
+        let is_placeable = match line.placeable {
+            Some((judged, answer)) if judged == epoch => answer,
+            _ => {
+                let job = state.job(stage.job).expect("a waiting job is in the replica");
+                could_ever_start(state, job, stage.stage, |node| node.status.state() == NodeState::Ready)
+            }
+        };
+        line.placeable = Some((epoch, is_placeable));
+        line.close(if is_placeable { wait } else { Wait::Unplaceable });
+    }
+}

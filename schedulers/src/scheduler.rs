@@ -1,0 +1,330 @@
+//! The round that every policy shares: catch up, decide, hear the outcome, retry, park.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use ohm_cellstate::limits::{HOLD_LIFETIME, MAX_STANDING_CLAIMS};
+use ohm_cellstate::{
+    Batch, Cell, Change, Fate, Loss, Proposal, Receipt, Refusal, Replica, Scope, Span, StageId, State, ThreadId, Time,
+    Transaction, TransactionResult,
+};
+use rustc_hash::FxHashMap;
+
+use crate::backlog::Backlog;
+use crate::chooser::Chooser;
+use crate::explain::explain_wait;
+use crate::round::{Plan, Shunned};
+use crate::{Explanation, Policy, Reason, Round, SchedulerSpec, Wait};
+
+/// How long the neediest line may go without starting a task before it gets a hold.
+pub(crate) const PATIENCE: Span = Span::from_secs(30);
+/// How often holds are renewed and parked lines are judged afresh.
+const SWEEP_EVERY: Span = Span(HOLD_LIFETIME.0 / 3);
+/// How long to stay away from what failed for no reason that the replica can see.
+const REST: Span = Span::from_secs(1);
+/// Keeps the commit's critical section short.
+const TASKS_PER_ROUND: usize = 256;
+/// Enough to tell the cell that the scheduler waits, while no other does.
+const UNCONTENDED_STANDING_CLAIMS: usize = 4;
+
+/// One thread's place among all the threads of a cell.
+#[derive(Clone, Debug)]
+pub struct Seating {
+    pub spec: SchedulerSpec,
+    pub id: ThreadId,
+    /// It prefers this one of `homes` equal ranges of nodes.
+    pub home: usize,
+    pub homes: usize,
+    pub seed: u64,
+}
+
+impl Seating {
+    fn scope(&self) -> Scope {
+        Scope::Thread { id: self.id, threads: self.spec.threads }
+    }
+}
+
+/// Things that should not happen, counted so that it shows when they do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Incidents {
+    pub panics: u64,
+    /// Claims that the commit refused although the replica, at the same version, allows them.
+    pub disagreements: u64,
+    /// Tasks that only a periodic sweep found room for: a wake-up was missed.
+    pub swept: u64,
+    /// The thread fell behind the change log, and took a new copy of the cell.
+    pub resyncs: u64,
+}
+
+pub struct Scheduler {
+    seating: Seating,
+    policy: Box<dyn Policy>,
+    replica: Replica,
+    backlog: Backlog,
+    chooser: Chooser,
+    shunned: Vec<Shunned>,
+    holds: Vec<StageId>,
+    is_contended: bool,
+    has_news: bool,
+    next_sweep: Time,
+    /// After a panic, when to try the policy again.
+    resting_until: Option<Time>,
+    incidents: Incidents,
+}
+
+impl Scheduler {
+    pub fn new(seating: Seating, cell: &Cell) -> Self {
+        let policy = seating.spec.policy.build(&seating.spec);
+        Self::with_policy(seating, cell, policy)
+    }
+
+    /// For a policy that is not in the registry.
+    pub fn with_policy(seating: Seating, cell: &Cell, policy: Box<dyn Policy>) -> Self {
+        let replica = cell.replica(seating.scope());
+        Self {
+            backlog: Backlog::of(replica.state(), policy.ranking()),
+            chooser: Chooser::new(&seating),
+            seating,
+            policy,
+            replica,
+            shunned: Vec::new(),
+            holds: Vec::new(),
+            is_contended: false,
+            has_news: true,
+            next_sweep: cell.now() + SWEEP_EVERY,
+            resting_until: None,
+            incidents: Incidents::default(),
+        }
+    }
+
+    pub fn seating(&self) -> &Seating {
+        &self.seating
+    }
+
+    pub fn state(&self) -> &State {
+        self.replica.state()
+    }
+
+    /// Takes what [`Scheduler::catch_up`] needs. This is the only part of catching up that needs the cell.
+    pub fn fetch(&self, cell: &Cell) -> Update {
+        let batches = cell.changes_since(self.state().version());
+        batches.map_or_else(|| Update::Copy(Box::new(cell.replica(self.seating.scope()))), Update::Batches)
+    }
+
+    pub fn catch_up(&mut self, update: Update) {
+        self.replica.undo_draft(0);
+        match update {
+            Update::Batches(batches) => batches.iter().for_each(|batch| self.apply(batch)),
+            Update::Copy(replica) => {
+                self.incidents.resyncs += 1;
+                self.has_news = true;
+                self.replica = *replica;
+                self.forget();
+            }
+        }
+    }
+
+    fn apply(&mut self, batch: &Batch) {
+        let (backlog, chooser) = (&mut self.backlog, &mut self.chooser);
+        self.has_news = true;
+        self.replica.catch_up(batch, |change, _| match change {
+            Change::Placed(placement) | Change::Promoted(placement) => backlog.touch(placement.task.job),
+            Change::Ended(ending) => {
+                chooser.note_freed(ending.charge.node);
+                if ending.fate == Fate::Succeeded { backlog.touch(ending.task.job) } else { backlog.watch(ending.task.job) }
+            }
+            Change::JobFinished(job) => backlog.touch(*job),
+            Change::Vacated { charge, .. } => chooser.note_freed(charge.node),
+            Change::NodeSet { .. } | Change::Configured(_) => chooser.note_nodes_changed(),
+            Change::ShapeDefined { id, .. } => chooser.note_shape_changed(*id),
+            Change::Held { stage, .. } => backlog.touch(stage.job),
+            other => _ = other.job().map(|job| backlog.watch(job)),
+        });
+    }
+
+    /// Drops everything derived from the replica.
+    fn forget(&mut self) {
+        self.replica.undo_draft(0);
+        self.backlog = Backlog::of(self.replica.state(), self.policy.ranking());
+        self.chooser.note_nodes_changed();
+    }
+
+    /// Plans a round. A proposal with no transactions means that nothing can be done until the cell changes,
+    /// or until [`Scheduler::next_deadline`]; it must still be committed, for its standing claims.
+    pub fn decide(&mut self, now: Time) -> Proposal {
+        let SchedulerSpec { detection, commit: mode, .. } = self.seating.spec;
+        let mut proposal = Proposal { by: self.seating.id, seen: self.state().version(), detection, mode, ..Proposal::default() };
+        self.resting_until.take_if(|until| *until <= now || self.has_news);
+        if self.resting_until.is_none() && catch_unwind(AssertUnwindSafe(|| self.plan(now, &mut proposal))).is_err() {
+            self.incidents.panics += 1;
+            self.resting_until = Some(now + REST);
+            self.forget();
+            proposal.transactions.clear();
+        }
+        self.has_news = false;
+        proposal
+    }
+
+    fn plan(&mut self, now: Time, proposal: &mut Proposal) {
+        self.replica.undo_draft(0);
+        self.backlog.refresh(self.replica.state(), now);
+        self.shunned.retain(|shunned| now < shunned.until);
+        let is_sweep = now >= self.next_sweep;
+        let was_all_parked = is_sweep && self.backlog.lines().all(|(_, line)| matches!(line.wait, Some(Wait::NoRoom | Wait::Limit(_))));
+        if is_sweep {
+            self.next_sweep = now + SWEEP_EVERY;
+            self.chooser.note_nodes_changed();
+            self.backlog.lines_mut().for_each(|line| line.is_unholdable = false);
+        }
+        self.chooser.refresh(self.replica.state().room());
+        self.reopen_lines(now);
+
+        let mut round = Round {
+            // Every round looks at every line, so one with many lines does more, to spread that cost.
+            budget: TASKS_PER_ROUND.max(self.backlog.line_count()),
+            replica: &mut self.replica,
+            backlog: &mut self.backlog,
+            chooser: &mut self.chooser,
+            shunned: &self.shunned,
+            now,
+            is_rehearsal: false,
+            renews_holds: is_sweep,
+            plan: Plan::default(),
+        };
+        self.policy.decide(&mut round);
+        let (is_spent, drafted) = (round.is_spent(), round.replica.drafted().len());
+        round.backlog.lines_mut().for_each(|line| line.is_open = line.blocks_others() && !matches!(line.wait, Some(Wait::Behind(_))));
+        if round.lines().any(|(_, line)| line.is_open()) {
+            round.is_rehearsal = true;
+            round.budget = if self.is_contended { MAX_STANDING_CLAIMS } else { UNCONTENDED_STANDING_CLAIMS };
+            self.policy.decide(&mut round);
+        }
+        let Plan { transactions, holds, standing, .. } = round.plan;
+        if was_all_parked && !self.has_news {
+            self.incidents.swept += drafted as u64;
+        }
+
+        proposal.transactions = transactions;
+        if self.seating.spec.avoid_conflicts {
+            proposal.standing = standing;
+            self.add_fallbacks(&mut proposal.transactions);
+        }
+        // A round that was cut short has not seen every line, so it cannot tell which holds are unwanted.
+        self.holds.retain(|stage| !holds.contains(stage) && self.replica.state().room().hold(*stage).is_some());
+        if !is_spent {
+            proposal.released = std::mem::take(&mut self.holds);
+        }
+        self.holds.extend(holds);
+    }
+
+    /// Opens the lines whose reason to wait may have gone.
+    fn reopen_lines(&mut self, now: Time) {
+        let (state, chooser) = (self.replica.state(), &mut self.chooser);
+        for line in self.backlog.lines_mut() {
+            let is_judged = line.placeable.is_some_and(|(epoch, _)| epoch == chooser.node_epoch());
+            let still_waits = match line.wait {
+                Some(Wait::NoRoom) => is_judged && !chooser.may_fit(state.room(), line.shape()),
+                Some(Wait::Unplaceable) => is_judged,
+                Some(Wait::Refused(_, until)) => now < until,
+                Some(Wait::Limit(_) | Wait::Behind(_)) | None => false,
+            };
+            line.wait.take_if(|_| !still_waits);
+            line.is_open = !still_waits;
+        }
+    }
+
+    fn add_fallbacks(&mut self, transactions: &mut [Transaction]) {
+        let state = self.replica.state();
+        let mut by_shape = FxHashMap::default();
+        for transaction in transactions.iter_mut().filter(|_| self.seating.homes > 1) {
+            let Some(claim) = transaction.claims.first() else { continue };
+            let Some(stage) = state.stage(StageId { job: transaction.job, stage: claim.stage }) else { continue };
+            let nodes = by_shape.entry(stage.shape).or_insert_with(|| self.chooser.fallbacks(state.room(), stage.shape));
+            transaction.fallbacks.clone_from(nodes);
+        }
+    }
+
+    /// Learns from the outcome of a proposal, once it has caught up to the commit. A lost race needs nothing
+    /// done about it: the tasks still wait, in their place, and the next round tries again on fresh state.
+    pub fn hear(&mut self, proposal: &Proposal, receipt: &Receipt, now: Time) {
+        self.has_news |= receipt.is_contended && !self.is_contended;
+        self.is_contended = receipt.is_contended;
+        for (transaction, verdict) in proposal.transactions.iter().zip(&receipt.verdicts) {
+            if let Some(hold) = transaction.hold.as_ref().filter(|_| verdict.hold_refusal.is_some())
+                && let Some(line) = self.backlog.line_of(StageId { job: transaction.job, stage: hold.stage }, false)
+            {
+                self.backlog.line_mut(line).is_unholdable = verdict.hold_refusal != Some(Refusal::TaskGone);
+            }
+            if verdict.result == TransactionResult::Committed {
+                continue;
+            }
+            transaction.claims.iter().for_each(|claim| self.chooser.note_freed(claim.node));
+            let is_whole = verdict.placed > 0 || transaction.claims.len() == 1 || verdict.result == TransactionResult::Refused;
+            for loss in verdict.losses.iter().filter(|loss| !loss.used_fallback && loss.rival.is_none() && is_whole) {
+                self.note_if_unexplained(StageId { job: transaction.job, stage: loss.claim.stage }, loss, now);
+            }
+            if verdict.result == TransactionResult::Conflict && !self.seating.spec.avoid_conflicts {
+                self.backlog.send_to_tail(transaction.job, self.replica.state().last_job_id());
+            }
+        }
+    }
+
+    /// Left alone, a claim that the replica allows and the commit refuses would be made again for ever.
+    fn note_if_unexplained(&mut self, stage: StageId, loss: &Loss, now: Time) {
+        let (state, node) = (self.replica.state(), loss.claim.node);
+        let Some(job) = state.job(stage.job).filter(|job| job.ready_tasks(stage.stage) > 0) else { return };
+        let ask = job.ask(stage.stage, now);
+        let is_allowed = state.room().within_limits(&ask).is_ok() && state.room().admits(&ask, node).is_ok();
+        if !is_allowed || loss.refusal == Refusal::Stale {
+            return;
+        }
+        self.incidents.disagreements += 1;
+        let (refusal, until) = (loss.refusal.clone(), now + REST);
+        if refusal.is_about_node() {
+            self.shunned.retain(|other| (other.shape, other.node) != (ask.shape, node));
+            self.shunned.push(Shunned { shape: ask.shape, node, refusal, until });
+        } else if let Some(line) = self.backlog.line_of(stage, job.gang) {
+            self.backlog.line_mut(line).close(Wait::Refused(refusal, until));
+        }
+    }
+
+    /// Whether it should be woken when room is freed.
+    pub fn is_waiting(&self) -> bool {
+        self.backlog.line_count() > 0
+    }
+
+    /// Whether it has learnt something since it last decided.
+    pub fn has_news(&self) -> bool {
+        self.has_news
+    }
+
+    /// When to run a round even if nothing happens.
+    pub fn next_deadline(&self, now: Time) -> Option<Time> {
+        let due = |line: &crate::Line| match line.wait {
+            Some(Wait::Refused(_, until)) => until,
+            _ => Some(line.last_progress + PATIENCE).filter(|starves| *starves > now).unwrap_or(Time::NEVER),
+        };
+        let earliest = self.backlog.lines().map(|(_, line)| due(line).min(self.next_sweep)).min();
+        self.resting_until.or(earliest)
+    }
+
+    pub fn take_incidents(&mut self) -> Incidents {
+        std::mem::take(&mut self.incidents)
+    }
+
+    /// Why the waiting tasks of a stage have not started, as of the last round. `None` if it is not this thread's.
+    pub fn explain(&self, stage: StageId, now: Time) -> Option<Explanation> {
+        let job = self.state().job(stage.job)?;
+        if self.resting_until.is_some() {
+            let detail = format!("the policy of scheduler {:?} failed in its last round; see the server's log", self.seating.spec.name);
+            return Some(Explanation { reason: Reason::PolicyFailed, detail });
+        }
+        let line = self.backlog.line_of(stage, job.gang).map(|line| self.backlog.line(line));
+        Some(explain_wait(self.state(), job, stage.stage, line.and_then(|line| line.wait.as_ref()), now))
+    }
+}
+
+/// What brings a replica up to date.
+pub enum Update {
+    Batches(Vec<std::sync::Arc<Batch>>),
+    Copy(Box<Replica>),
+}

@@ -1,0 +1,138 @@
+//! The `[[scheduler]]` tables of a configuration.
+
+use ohm_cellstate::{
+    Cell, CommitMode, Detection, Invalid, JobSpec, Layout, Name, QueueSpec, Seat, ThreadId, require,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{PolicyName, Seating};
+
+const MAX_THREADS: usize = 256;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SchedulerSpec {
+    pub name: Name,
+    pub policy: PolicyName,
+    /// Leaves or whole subtrees.
+    pub queues: Vec<Name>,
+    #[serde(default = "one")]
+    pub threads: u16,
+    #[serde(default)]
+    pub placement: Placement,
+    #[serde(default)]
+    pub backfill: Backfill,
+    #[serde(default)]
+    pub detection: Detection,
+    #[serde(default)]
+    pub commit: CommitMode,
+    /// False is plain Omega: no home range, fallbacks or standing claims, and a loser rejoins the tail.
+    #[serde(default = "yes")]
+    pub avoid_conflicts: bool,
+}
+
+fn one() -> u16 {
+    1
+}
+
+fn yes() -> bool {
+    true
+}
+
+impl SchedulerSpec {
+    /// A scheduler with the default settings, for a queue of its own name.
+    pub fn new(name: &str, policy: PolicyName) -> Self {
+        Self {
+            name: name.into(),
+            policy,
+            queues: vec![name.into()],
+            threads: one(),
+            placement: Placement::default(),
+            backfill: Backfill::default(),
+            detection: Detection::default(),
+            commit: CommitMode::default(),
+            avoid_conflicts: yes(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Placement {
+    #[default]
+    Pack,
+    Spread,
+    Random,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Backfill {
+    #[default]
+    Easy,
+    ShortestFirst,
+    None,
+}
+
+/// The schedulers of a cell, and the queues that they serve.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lineup {
+    schedulers: Vec<SchedulerSpec>,
+    queues: Vec<QueueSpec>,
+}
+
+impl Lineup {
+    /// With no scheduler listed there is one for each policy, and the default policy's also takes every other queue.
+    pub fn new(mut schedulers: Vec<SchedulerSpec>, queues: Vec<QueueSpec>) -> Result<Self, Invalid> {
+        for spec in &schedulers {
+            let place = |key| format!("scheduler {:?}, {key}", spec.name);
+            require!(spec.threads > 0, place("threads"), "must be at least 1");
+            require!(!spec.queues.is_empty(), place("queues"), "lists none");
+            require!(spec.queues.iter().all(|queue| !queue.is_empty()), place("queues"), "has an empty name");
+        }
+        let threads: usize = schedulers.iter().map(|spec| usize::from(spec.threads)).sum();
+        require!(threads <= MAX_THREADS, "threads", "{threads} in all is over the limit of {MAX_THREADS}");
+        if schedulers.is_empty() {
+            schedulers = PolicyName::all().map(|policy| SchedulerSpec::new(policy.as_str(), policy)).collect();
+            for spec in schedulers.iter_mut().filter(|spec| spec.policy == PolicyName::default()) {
+                spec.queues.extend([JobSpec::DEFAULT_QUEUE.into(), "".into()]);
+            }
+        }
+        let lineup = Self { schedulers, queues };
+        lineup.layout()?;
+        Ok(lineup)
+    }
+
+    pub fn schedulers(&self) -> &[SchedulerSpec] {
+        &self.schedulers
+    }
+
+    /// The queue tree that it gives a new cell.
+    pub fn layout(&self) -> Result<Layout, Invalid> {
+        Layout::default().reconfigured(&self.queues, &self.seats())
+    }
+
+    /// Configures the cell, and returns a seating for each thread.
+    pub fn install(&self, cell: &mut Cell) -> Result<Vec<Seating>, Invalid> {
+        cell.configure(&self.queues, &self.seats())?;
+        let layout = cell.state().layout();
+        let threads = self.schedulers.iter().flat_map(|spec| (0..spec.threads).map(move |thread| (spec, thread)));
+        let homes = threads.clone().count();
+        let seating = |(home, (spec, thread)): (usize, (&SchedulerSpec, u16))| {
+            let scheduler = layout.scheduler_id(&spec.name).expect("it has just been seated");
+            Seating { spec: spec.clone(), id: ThreadId { scheduler, thread }, home, homes, seed: 0 }
+        };
+        Ok(threads.enumerate().map(seating).collect())
+    }
+
+    fn seats(&self) -> Vec<Seat> {
+        self.schedulers.iter().map(|spec| Seat { name: spec.name.clone(), queues: spec.queues.clone() }).collect()
+    }
+}
+
+impl Default for Lineup {
+    fn default() -> Self {
+        Self::new(Vec::new(), Vec::new()).expect("the default lineup is valid")
+    }
+}
