@@ -3,14 +3,15 @@
 //! Each thread is a scheduler of the default policy and placement, and also does its part of the submitting and
 //! the ending, so all the work of a placement's life is inside the measured time and on the counted threads.
 
+use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use ohm_cellstate::{
-    Amounts, Archive, AttemptId, Batch, Bytes, Cell, Change, Exit, JobSpec, Milli, Name, NodeSpec, Shape, StageSpec,
-    State, Time, TransactionResult,
+    Amounts, Archive, AttemptId, Batch, Bytes, Cell, Change, Exit, JobSpec, Milli, Name, NodeSpec, Shape,
+    StageSpec, State, Time, TransactionResult,
 };
 use ohm_schedulers::pool::{Clock, Observer, RoundReport, SharedCell, Step, Worker};
 use ohm_schedulers::{Lineup, PolicyName, Scheduler, SchedulerSpec};
@@ -22,8 +23,16 @@ const GIB: i64 = 1 << 30;
 /// Milli-CPU and GiB, in turn.
 const NODES: [(i64, i64); 3] = [(16_000, 64), (32_000, 128), (32_000, 256)];
 /// Milli-CPU and MiB, drawn evenly for each job.
-const TASKS: [(i64, i64); 8] =
-    [(500, 1024), (1000, 2048), (1000, 8192), (2000, 4096), (2000, 16_384), (4000, 8192), (4000, 32_768), (8000, 32_768)];
+const TASKS: [(i64, i64); 8] = [
+    (500, 1024),
+    (1000, 2048),
+    (1000, 8192),
+    (2000, 4096),
+    (2000, 16_384),
+    (4000, 8192),
+    (4000, 32_768),
+    (8000, 32_768),
+];
 /// A job has from 1 to this many tasks.
 const LARGEST_JOB: u32 = 39;
 const FULLNESS_PERCENT: i64 = 80;
@@ -52,6 +61,24 @@ pub struct Measured {
     pub fallbacks: u64,
 }
 
+impl fmt::Display for Measured {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            placements_per_s, nodes, threads, running_tasks, transactions, conflicts, fallbacks, ..
+        } = self;
+        writeln!(
+            f,
+            "{placements_per_s} placements/s, measured in memory: {nodes} nodes, threads: {threads}"
+        )?;
+        writeln!(
+            f,
+            "{running_tasks} tasks running, {:.1}% of the CPUs in use",
+            100.0 * self.cpu_utilization
+        )?;
+        write!(f, "{transactions} transactions: {conflicts} in conflict, {fallbacks} with a fallback")
+    }
+}
+
 #[derive(Default)]
 struct Results {
     all: AtomicU64,
@@ -61,7 +88,8 @@ struct Results {
 
 impl Observer for Results {
     fn round_ended(&self, round: &RoundReport<'_>) {
-        let count = |result| round.receipt.verdicts.iter().filter(|verdict| verdict.result == result).count() as u64;
+        let count =
+            |result| round.receipt.verdicts.iter().filter(|verdict| verdict.result == result).count() as u64;
         self.all.fetch_add(round.receipt.verdicts.len() as u64, Relaxed);
         self.conflicts.fetch_add(count(TransactionResult::Conflict), Relaxed);
         self.fallbacks.fetch_add(count(TransactionResult::Fallback), Relaxed);
@@ -71,10 +99,14 @@ impl Observer for Results {
 pub fn run(settings: Settings) -> Result<Measured> {
     let clock = Clock::start(Time::default());
     let mut cell = Cell::open(State::default(), clock.now());
-    let specs = (0..settings.threads).map(|thread| SchedulerSpec::new(&format!("bench-{thread}"), PolicyName::default()));
+    let specs = (0..settings.threads)
+        .map(|thread| SchedulerSpec::new(&format!("bench-{thread}"), PolicyName::default()));
     let seatings = Lineup::new(specs.collect(), Vec::new())?.install(&mut cell)?;
     for (number, (cpu, gib)) in (0..settings.nodes).zip(NODES.into_iter().cycle()) {
-        cell.join(NodeSpec::new(&format!("n-{number}"), Amounts::new(Milli(cpu), Bytes(gib * GIB), Milli(0))))?;
+        cell.join(NodeSpec::new(
+            &format!("n-{number}"),
+            Amounts::new(Milli(cpu), Bytes(gib * GIB), Milli(0)),
+        ))?;
     }
     let capacity = cell.state().room().ledger().capacity().cpu.0;
     let results = Arc::new(Results::default());
@@ -86,15 +118,21 @@ pub fn run(settings: Settings) -> Result<Measured> {
         worker: Worker::new(&shared, |cell| Scheduler::new(seating, cell)),
         shared: &shared,
         owner: "bench".into(),
-        stages: TASKS.map(|(cpu, mib)| StageSpec::new(1, Shape::from(Amounts::new(Milli(cpu), Bytes(mib << 20), Milli(0))))),
+        stages: TASKS.map(|(cpu, mib)| {
+            StageSpec::new(1, Shape::from(Amounts::new(Milli(cpu), Bytes(mib << 20), Milli(0))))
+        }),
         unasked_cpu: capacity * FULLNESS_PERCENT / 100 / i64::from(settings.threads),
         waiting: 0,
         running: Vec::new(),
     });
     let start = Barrier::new(settings.threads.into());
     let runs = std::thread::scope(|scope| {
-        let threads: Vec<_> = loads.map(|load| scope.spawn(|| load.run(&start, settings.duration, &results))).collect();
-        threads.into_iter().map(|thread| thread.join().ok().context("a thread panicked")).collect::<Result<Vec<_>>>()
+        let threads: Vec<_> =
+            loads.map(|load| scope.spawn(|| load.run(&start, settings.duration, &results))).collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().ok().context("a thread panicked"))
+            .collect::<Result<Vec<_>>>()
     })?;
 
     let placements = runs.iter().map(|(placements, _)| placements).sum();
@@ -142,7 +180,9 @@ impl Load<'_> {
         // Replaces every task once, so that the timed part starts from a fragmented cell and not a neat one.
         (0..self.running.len().div_ceil(TURNOVER)).for_each(|_| _ = self.turn(TURNOVER));
         if start.wait().is_leader() {
-            [&results.all, &results.conflicts, &results.fallbacks].iter().for_each(|count| count.store(0, Relaxed));
+            [&results.all, &results.conflicts, &results.fallbacks]
+                .iter()
+                .for_each(|count| count.store(0, Relaxed));
         }
         start.wait();
         let (began, mut placements) = (Instant::now(), 0);
@@ -166,7 +206,8 @@ impl Load<'_> {
             jobs.push(JobSpec::new(self.queue.clone(), StageSpec { count, ..stage.clone() }));
         }
         self.unasked_cpu += self.shared.edit(|cell| {
-            let cpu = ended.iter().map(|(_, shape)| cell.state().room().shape(*shape).demand.cpu.0).sum::<i64>();
+            let cpu =
+                ended.iter().map(|(_, shape)| cell.state().room().shape(*shape).demand.cpu.0).sum::<i64>();
             ended.iter().for_each(|(attempt, _)| cell.end(*attempt, Exit::SUCCESS.into()));
             cell.submit(&self.owner, jobs, &Archive::new()).expect("the jobs are valid");
             cpu

@@ -29,6 +29,11 @@ impl Resource {
         }
     }
 
+    /// In CPUs, bytes, GPUs or a plain count.
+    pub fn in_base_units(&self, amount: i64) -> f64 {
+        amount as f64 / if matches!(self, Self::Cpu | Self::Gpu) { Milli::ONE.0 as f64 } else { 1.0 }
+    }
+
     /// An amount of this resource, in the unit that people use for it.
     pub fn show(&self, amount: i64) -> String {
         match self {
@@ -127,7 +132,9 @@ impl Amounts {
     pub fn dominant_share(&self, total: &Self, weight: Milli) -> Share {
         let mut largest = (0, 1);
         let mut consider = |used: i64, total: i64| {
-            if total > 0 && i128::from(used) * i128::from(largest.1) > i128::from(largest.0) * i128::from(total) {
+            if total > 0
+                && i128::from(used) * i128::from(largest.1) > i128::from(largest.0) * i128::from(total)
+            {
                 largest = (used, total);
             }
         };

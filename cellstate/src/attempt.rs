@@ -28,6 +28,13 @@ pub struct Attempt {
     pub(crate) position_in_stage: u32,
 }
 
+impl Attempt {
+    /// False once the task's other attempt has won.
+    pub fn counts(&self) -> bool {
+        self.stop != Some(StopReason::Superseded)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
 #[strum(serialize_all = "kebab-case")]
 pub enum StopReason {
@@ -77,8 +84,18 @@ impl fmt::Display for Exit {
 }
 
 /// What the cell makes of an [`Exit`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[derive(strum::Display, strum::IntoStaticStr, strum::VariantArray)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::IntoStaticStr,
+    strum::VariantArray,
+)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Outcome {

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Abort, Account, AccountId, Ask, AttemptId, Charge, Hold, Job, JobId, Layout, NodeId, NodeSpec, NodeStatus,
-    OccupantId, Outcome, Report, SchedulerId, Shape, ShapeId, Stage, StageId, StopReason, TaskId, TaskSet, Time,
-    Version,
+    Abort, Account, AccountId, Ask, AttemptId, Charge, Hold, Job, JobId, Layout, NodeId, NodeSpec,
+    NodeStatus, OccupantId, Outcome, Report, SchedulerId, Shape, ShapeId, Stage, StageId, StopReason, TaskId,
+    TaskSet, Time, Version,
 };
 
 /// The changes of one critical section.
@@ -30,34 +30,73 @@ impl Batch {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Change {
     Configured(Arc<Layout>),
-    NodeSet { node: NodeId, spec: Arc<NodeSpec>, status: NodeStatus },
-    ShapeDefined { id: ShapeId, shape: Arc<Shape> },
+    NodeSet {
+        node: NodeId,
+        spec: Arc<NodeSpec>,
+        status: NodeStatus,
+    },
+    ShapeDefined {
+        id: ShapeId,
+        shape: Arc<Shape>,
+    },
     AccountOpened(Box<Account>),
-    Occupied { id: OccupantId, charge: Charge },
-    Vacated { id: OccupantId, charge: Charge },
-    Held { stage: StageId, hold: Option<Box<Hold>> },
+    Occupied {
+        id: OccupantId,
+        charge: Charge,
+    },
+    Vacated {
+        id: OccupantId,
+        charge: Charge,
+    },
+    Held {
+        stage: StageId,
+        hold: Option<Box<Hold>>,
+    },
 
     /// Submitted, or back from the history for a retry.
     JobAdded(Box<Job>),
-    StageAdded { job: JobId, stage: Box<Stage> },
-    ParentSucceeded { job: JobId, parent: JobId },
+    StageAdded {
+        job: JobId,
+        stage: Box<Stage>,
+    },
+    ParentSucceeded {
+        job: JobId,
+        parent: JobId,
+    },
     StageOpened(StageId),
-    Aborted { stage: StageId, tasks: Box<TaskSet>, abort: Abort },
+    Aborted {
+        stage: StageId,
+        tasks: Box<TaskSet>,
+        abort: Abort,
+    },
     /// Aborted tasks wait again, with a fresh budget.
-    Revived { stage: StageId, tasks: Box<TaskSet> },
+    Revived {
+        stage: StageId,
+        tasks: Box<TaskSet>,
+    },
     BackoffEnded(TaskId),
     /// Every task of a gang's stage waits again, those that had succeeded too.
     Regrouped(StageId),
-    Rescaled { stage: StageId, count: u32, added: Box<TaskSet> },
+    Rescaled {
+        stage: StageId,
+        count: u32,
+        added: Box<TaskSet>,
+    },
     JobCancelled(JobId),
     /// It leaves the cell.
     JobFinished(JobId),
 
     Placed(Placement),
-    Twinned { original: AttemptId, backup: AttemptId },
+    Twinned {
+        original: AttemptId,
+        backup: AttemptId,
+    },
     /// A queued attempt takes the room that its predecessor has just left.
     Promoted(Placement),
-    Stopping { attempt: AttemptId, reason: StopReason },
+    Stopping {
+        attempt: AttemptId,
+        reason: StopReason,
+    },
     Ended(Ending),
 }
 
@@ -74,7 +113,12 @@ pub struct Placement {
 
 impl Placement {
     pub(crate) fn ask(&self) -> Ask {
-        Ask { stage: self.task.stage_id(), shape: self.charge.shape, account: self.account, sure_end: self.sure_end }
+        Ask {
+            stage: self.task.stage_id(),
+            shape: self.charge.shape,
+            account: self.account,
+            sure_end: self.sure_end,
+        }
     }
 }
 
@@ -107,7 +151,9 @@ pub enum Fate {
     Failed,
     Cancelled,
     Requeued,
-    Delayed { short_runs: u8 },
+    Delayed {
+        short_runs: u8,
+    },
     /// Its service has been scaled down past it.
     Dropped,
     /// Its other attempt decides, or has decided.
@@ -123,7 +169,9 @@ impl Change {
             Placed(Placement { task, .. }) | Promoted(Placement { task, .. }) => Some(task.job),
             Ended(Ending { task, .. }) | BackoffEnded(task) => Some(task.job),
             JobAdded(job) => Some(job.id),
-            StageAdded { job, .. } | ParentSucceeded { job, .. } | JobCancelled(job) | JobFinished(job) => Some(*job),
+            StageAdded { job, .. } | ParentSucceeded { job, .. } | JobCancelled(job) | JobFinished(job) => {
+                Some(*job)
+            }
             StageOpened(stage) | Regrouped(stage) => Some(stage.job),
             Aborted { stage, .. } | Revived { stage, .. } | Rescaled { stage, .. } => Some(stage.job),
             Configured(_) | NodeSet { .. } | ShapeDefined { .. } | AccountOpened(_) | Occupied { .. } => None,

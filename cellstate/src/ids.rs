@@ -126,6 +126,11 @@ impl Version {
         Self((self.epoch() + 1) << Self::CHANGE_BITS)
     }
 
+    /// Whether a batch from this version can come next after `last`: it carries on, or opens the next epoch.
+    pub fn follows(self, last: Self) -> bool {
+        self == last || self == last.next_epoch()
+    }
+
     pub(crate) fn plus(self, changes: usize) -> Self {
         Self(self.0 + changes as u64)
     }

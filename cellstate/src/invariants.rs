@@ -18,12 +18,18 @@ impl State {
         assert_eq!(self.scope, Scope::Cell, "only the whole cell has the attempts to recount");
         self.check_room()?;
         for attempt in self.attempts() {
-            check!(self.stage(attempt.task.stage_id()).is_some(), "attempt {} has outlived its job", attempt.id);
+            check!(
+                self.stage(attempt.task.stage_id()).is_some(),
+                "attempt {} has outlived its job",
+                attempt.id
+            );
         }
         let mut by_stage = BTreeMap::<StageId, Vec<&Attempt>>::new();
-        self.attempts().for_each(|attempt| by_stage.entry(attempt.task.stage_id()).or_default().push(attempt));
+        self.attempts()
+            .for_each(|attempt| by_stage.entry(attempt.task.stage_id()).or_default().push(attempt));
         for job in self.jobs() {
-            job.stage_ids().try_for_each(|id| self.check_stage(job, id, by_stage.get(&id).map_or(&[], Vec::as_slice)))?;
+            job.stage_ids()
+                .try_for_each(|id| self.check_stage(job, id, by_stage.get(&id).map_or(&[], Vec::as_slice)))?;
         }
         let ready = self.jobs().flat_map(|job| &job.stages).filter(|stage| stage.has_ready_tasks()).count();
         check!(ready == self.ready_stages, "{ready} stages are ready, not {}", self.ready_stages);
@@ -49,9 +55,13 @@ impl State {
         let mut nodes = BTreeMap::<NodeId, (Amounts, BTreeMap<usize, i64>)>::new();
         let placed = self.attempts().filter(|attempt| !attempt.is_queued).map(|attempt| &attempt.charge);
         for charge in placed.chain(self.occupants.values()) {
-            let (demand, (used, gpus)) = (&self.room.shape(charge.shape).demand, nodes.entry(charge.node).or_default());
+            let (demand, (used, gpus)) =
+                (&self.room.shape(charge.shape).demand, nodes.entry(charge.node).or_default());
             used.add(demand, 1);
-            charge.devices.iter().for_each(|device| *gpus.entry(device).or_default() += demand.gpu.min(Milli::ONE).0);
+            charge
+                .devices
+                .iter()
+                .for_each(|device| *gpus.entry(device).or_default() += demand.gpu.min(Milli::ONE).0);
         }
         nodes
     }
@@ -62,10 +72,22 @@ impl State {
         for (id, node) in self.room.nodes() {
             let (mut used, gpus) = recounted.remove(&id).unwrap_or_default();
             used.gpu = Milli(gpus.values().sum());
-            check!(self.room.used(id) == used, "node {} shows {} but has {used}", node.spec.name, self.room.used(id));
+            check!(
+                self.room.used(id) == used,
+                "node {} shows {} but has {used}",
+                node.spec.name,
+                self.room.used(id)
+            );
             let agrees = |(device, used): (usize, &Milli)| gpus.get(&device).unwrap_or(&0) == &used.0;
-            check!(node.gpu_use().iter().enumerate().all(agrees), "the GPUs of node {} are miscounted", node.spec.name);
-            check!(self.attempts_on(id).all(|attempt| attempt.charge.node == id), "node {id} lists a stranger");
+            check!(
+                node.gpu_use().iter().enumerate().all(agrees),
+                "the GPUs of node {} are miscounted",
+                node.spec.name
+            );
+            check!(
+                self.attempts_on(id).all(|attempt| attempt.charge.node == id),
+                "node {id} lists a stranger"
+            );
             capacity.add(&node.spec.capacity, node.status.is_member().into());
         }
         check!(recounted.is_empty(), "a removed node still has work");
@@ -96,8 +118,14 @@ impl State {
         let mut by_node = BTreeMap::<_, u32>::new();
         for attempt in attempts {
             let devices = attempt.charge.devices.iter().count() as u64;
-            check!(devices == (stage.spec.shape.demand.gpu.0 as u64).div_ceil(1000), "{place} has the wrong GPUs");
-            check!(stage.spec.shape.selects(&self.room.node(attempt.charge.node).spec), "{place} is on a wrong node");
+            check!(
+                devices == (stage.spec.shape.demand.gpu.0 as u64).div_ceil(1000),
+                "{place} has the wrong GPUs"
+            );
+            check!(
+                stage.spec.shape.selects(&self.room.node(attempt.charge.node).spec),
+                "{place} is on a wrong node"
+            );
             *by_node.entry(attempt.charge.node).or_default() += u32::from(!attempt.is_queued);
             if attempt.stop != Some(StopReason::Superseded) {
                 by_task.entry(attempt.task.index).or_default().push(attempt);
@@ -108,13 +136,22 @@ impl State {
         for (task, attempts) in &by_task {
             let allowed = if stage.spec.rules.speculate { 2 } else { 1 };
             check!(attempts.len() <= allowed, "{place} task {task} is placed {} times", attempts.len());
-            check!(stage.phase(*task) == TaskPhase::Placed, "{place} task {task} is live and {:?}", stage.phase(*task));
+            check!(
+                stage.phase(*task) == TaskPhase::Placed,
+                "{place} task {task} is live and {:?}",
+                stage.phase(*task)
+            );
         }
         check!(by_task.len() as u32 == stage.running + stage.queued, "{place} miscounts its live tasks");
         let surplus = by_task.keys().filter(|task| task.0 >= stage.spec.count).count() as u64;
         let total = stage.counts().total();
-        check!(total == u64::from(stage.spec.count) + surplus, "{place} accounts for {total} of {} tasks", stage.spec.count);
-        let is_partial = job.gang && !stage.waiting.is_empty() && attempts.iter().any(|attempt| attempt.stop.is_none());
+        check!(
+            total == u64::from(stage.spec.count) + surplus,
+            "{place} accounts for {total} of {} tasks",
+            stage.spec.count
+        );
+        let is_partial =
+            job.gang && !stage.waiting.is_empty() && attempts.iter().any(|attempt| attempt.stop.is_none());
         check!(!is_partial, "{place} runs as part of a gang");
         Ok(())
     }

@@ -7,13 +7,25 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::{
-    AccountId, Ask, Fate, JobId, Name, NodeId, Outcome, QueueId, ShapeId, Span, StageId, StageIndex, StageSpec,
-    Start, TaskIndex, TaskSet, Time,
+    AccountId, Ask, Fate, JobId, Name, NodeId, Outcome, QueueId, ShapeId, Span, StageId, StageIndex,
+    StageSpec, Start, TaskIndex, TaskSet, Time,
 };
 
 /// The state of a job or a task, as users see it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[derive(strum::Display, strum::EnumString, strum::IntoStaticStr, strum::VariantArray, strum::VariantNames)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::IntoStaticStr,
+    strum::VariantArray,
+    strum::VariantNames,
+)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum WorkState {
@@ -40,6 +52,12 @@ pub struct TaskCounts {
 }
 
 impl TaskCounts {
+    pub fn one(state: WorkState) -> Self {
+        let [pending, running, succeeded, failed, cancelled] =
+            std::array::from_fn(|at| (at == state as usize).into());
+        Self { pending, running, succeeded, failed, cancelled }
+    }
+
     pub fn finished(&self) -> u64 {
         self.succeeded + self.failed + self.cancelled
     }
@@ -87,7 +105,11 @@ pub enum Abort {
 
 impl Abort {
     pub fn state(self) -> WorkState {
-        if matches!(self, Self::Failed | Self::Unplaceable) { WorkState::Failed } else { WorkState::Cancelled }
+        if matches!(self, Self::Failed | Self::Unplaceable) {
+            WorkState::Failed
+        } else {
+            WorkState::Cancelled
+        }
     }
 }
 
@@ -142,7 +164,17 @@ impl Stage {
 
     pub(crate) fn new(spec: StageSpec, shape: ShapeId, opened: Option<Time>) -> Self {
         let waiting = TaskSet::from(0..spec.count);
-        Self { spec, shape, opened, waiting, queued: 0, running: 0, succeeded: 0, setbacks: None, live: Vec::new() }
+        Self {
+            spec,
+            shape,
+            opened,
+            waiting,
+            queued: 0,
+            running: 0,
+            succeeded: 0,
+            setbacks: None,
+            live: Vec::new(),
+        }
     }
 
     #[inline]
@@ -175,6 +207,11 @@ impl Stage {
         self.record(task).attempts + 1 + u32::from(start == Start::Backup)
     }
 
+    /// When a task could first start its present attempt; for one in a backoff, when it will.
+    pub fn ready_since(&self, task: TaskIndex) -> Time {
+        self.record(task).not_before.max(self.opened.unwrap_or_default())
+    }
+
     pub fn phase(&self, task: TaskIndex) -> TaskPhase {
         if self.waiting.contains(task) {
             TaskPhase::Waiting
@@ -191,7 +228,8 @@ impl Stage {
         let (running, succeeded) = (self.running.into(), self.succeeded.into());
         let mut counts = TaskCounts { pending: pending.into(), running, succeeded, ..TaskCounts::default() };
         for (abort, tasks) in self.aborted() {
-            let count = if abort.state() == WorkState::Failed { &mut counts.failed } else { &mut counts.cancelled };
+            let count =
+                if abort.state() == WorkState::Failed { &mut counts.failed } else { &mut counts.cancelled };
             *count += u64::from(tasks.len());
         }
         counts
@@ -240,7 +278,15 @@ impl Stage {
 
     /// Books the end of an attempt. A gang remembers its successes too, since a restart runs them again.
     #[inline]
-    pub(crate) fn settle(&mut self, task: TaskIndex, node: NodeId, outcome: Outcome, fate: Fate, gang: bool, at: Time) {
+    pub(crate) fn settle(
+        &mut self,
+        task: TaskIndex,
+        node: NodeId,
+        outcome: Outcome,
+        fate: Fate,
+        gang: bool,
+        at: Time,
+    ) {
         match fate {
             Fate::Succeeded => self.succeeded += 1,
             Fate::Requeued => self.waiting.insert(task),
@@ -263,7 +309,7 @@ impl Stage {
 impl Setbacks {
     fn remember(&mut self, task: TaskIndex, node: NodeId, outcome: Outcome, fate: Fate, at: Time) {
         let record = self.records.entry(task).or_default();
-        record.attempts += 1;
+        (record.attempts, record.not_before) = (record.attempts + 1, at);
         match (fate, outcome) {
             (Fate::Delayed { short_runs }, _) => {
                 record.failures = short_runs.into();
@@ -325,7 +371,9 @@ impl Job {
     pub fn final_state(&self) -> WorkState {
         match self.counts().state() {
             WorkState::Failed => WorkState::Failed,
-            WorkState::Succeeded if self.stages.iter().all(|stage| !stage.spec.rules.is_service()) => WorkState::Succeeded,
+            WorkState::Succeeded if self.stages.iter().all(|stage| !stage.spec.rules.is_service()) => {
+                WorkState::Succeeded
+            }
             _ => WorkState::Cancelled,
         }
     }
@@ -335,13 +383,22 @@ impl Job {
     pub fn ready_tasks(&self, index: StageIndex) -> u32 {
         let is_regrouping = |stage: &Stage| stage.running > 0 || stage.delayed().is_some();
         let stage = self.stage(index);
-        if stage.opened.is_none() || self.gang && self.stages.iter().any(is_regrouping) { 0 } else { stage.waiting.len() }
+        if stage.opened.is_none() || self.gang && self.stages.iter().any(is_regrouping) {
+            0
+        } else {
+            stage.waiting.len()
+        }
     }
 
     #[inline]
     pub fn ask(&self, index: StageIndex, now: Time) -> Ask {
         let stage = self.stage(index);
         let sure_end = stage.spec.rules.time_limit.map_or(Time::NEVER, |limit| now + limit);
-        Ask { stage: StageId { job: self.id, stage: index }, shape: stage.shape, account: self.account, sure_end }
+        Ask {
+            stage: StageId { job: self.id, stage: index },
+            shape: stage.shape,
+            account: self.account,
+            sure_end,
+        }
     }
 }

@@ -46,7 +46,12 @@ impl Bound {
 
     /// The first resource of `demand` that would go over this limit, on top of `used`.
     /// The whole cell is no limit: what lacks then is room, and the refusal should say so.
-    pub(crate) fn first_exceeded(&self, used: &Amounts, demand: &Amounts, cell: &Amounts) -> Option<Resource> {
+    pub(crate) fn first_exceeded(
+        &self,
+        used: &Amounts,
+        demand: &Amounts,
+        cell: &Amounts,
+    ) -> Option<Resource> {
         let exceeds = |(resource, asked): &(Resource, i64)| {
             (self.fraction < WHOLE || self.fixed_amount(resource).is_some())
                 && used.get(resource).saturating_add(*asked) > self.of(resource, cell)
@@ -63,7 +68,11 @@ impl Bound {
         match quota {
             Quota::Relative(fraction) => Self {
                 fraction: part(self.fraction, *fraction),
-                fixed: self.fixed.iter().map(|(name, amount)| (name.clone(), part(*amount, *fraction))).collect(),
+                fixed: self
+                    .fixed
+                    .iter()
+                    .map(|(name, amount)| (name.clone(), part(*amount, *fraction)))
+                    .collect(),
             },
             Quota::Absolute(amounts) => Self { fraction: unnamed.fraction, fixed: amounts.clone() },
         }
@@ -82,7 +91,9 @@ impl Bound {
     /// Whether this is plainly more than `other`, whatever the size of the cell.
     fn exceeds(&self, other: &Self) -> bool {
         let over = |(resource, amount): &(Resource, i64)| {
-            other.fixed_amount(resource).is_some_and(|limit| *amount > part(limit, WHOLE + ROUNDING_ALLOWANCE))
+            other
+                .fixed_amount(resource)
+                .is_some_and(|limit| *amount > part(limit, WHOLE + ROUNDING_ALLOWANCE))
         };
         self.fraction > other.fraction + ROUNDING_ALLOWANCE || self.fixed.iter().any(over)
     }
@@ -194,8 +205,13 @@ impl Layout {
         let ceiling = limit.as_ref().unwrap_or(&outer_limit);
         let outer_guarantee = self.ancestry(parent_id).find_map(|(_, queue)| queue.guarantee.as_ref());
         let guarantee = spec.guarantee.as_ref();
-        let guarantee = guarantee.map(|quota| outer_guarantee.unwrap_or(&Bound::ALL).narrowed(quota, &Bound::NOTHING));
-        require!(!guarantee.as_ref().is_some_and(|own| own.exceeds(ceiling)), "guarantee", "is above the limit");
+        let guarantee =
+            guarantee.map(|quota| outer_guarantee.unwrap_or(&Bound::ALL).narrowed(quota, &Bound::NOTHING));
+        require!(
+            !guarantee.as_ref().is_some_and(|own| own.exceeds(ceiling)),
+            "guarantee",
+            "is above the limit"
+        );
         let user_limit = spec.user_limit.as_ref().map(|quota| ceiling.narrowed(quota, ceiling));
         Ok(Queue {
             name: spec.name.clone(),
@@ -224,7 +240,9 @@ impl Layout {
             match (&queue.guarantee, promised[id.index()].take()) {
                 (Some(own), Some(sum)) if sum.exceeds(own) => {
                     let cause = "its children are guaranteed more than it is";
-                    return Err(Invalid::new("guarantee", cause).within(format_args!("queue {:?}", queue.name)));
+                    return Err(
+                        Invalid::new("guarantee", cause).within(format_args!("queue {:?}", queue.name))
+                    );
                 }
                 (None, sum) => queue.guarantee = sum,
                 _ => {}
@@ -233,7 +251,8 @@ impl Layout {
                 promised[parent.index()].get_or_insert(Bound::NOTHING).add(guarantee);
             }
         }
-        let is_overbooked = promised[QueueId::ROOT.index()].as_ref().is_some_and(|sum| sum.exceeds(&Bound::ALL));
+        let is_overbooked =
+            promised[QueueId::ROOT.index()].as_ref().is_some_and(|sum| sum.exceeds(&Bound::ALL));
         require!(!is_overbooked, "guarantee", "the queues are guaranteed more than 100% of the cell");
         Ok(())
     }
@@ -257,11 +276,17 @@ impl Layout {
             }
         }
         let mut is_parent = vec![false; self.queues.len()];
-        self.queues().filter_map(|(_, queue)| queue.parent).for_each(|parent| is_parent[parent.index()] = true);
+        self.queues()
+            .filter_map(|(_, queue)| queue.parent)
+            .for_each(|parent| is_parent[parent.index()] = true);
         for id in self.by_name.values().copied().filter(|id| !is_parent[id.index()]) {
             let scheduler = self.ancestry(id).find_map(|(_, queue)| served.get(&queue.name)).copied();
             let queue = &mut self.queues[id.index()];
-            require!(scheduler.is_some(), format!("queue {:?}", queue.name), "no scheduler lists it in `queues`");
+            require!(
+                scheduler.is_some(),
+                format!("queue {:?}", queue.name),
+                "no scheduler lists it in `queues`"
+            );
             queue.scheduler = scheduler;
         }
         Ok(())
@@ -305,13 +330,18 @@ impl Layout {
 
     /// The queue that takes jobs under this name.
     pub fn leaf(&self, name: &str) -> Result<QueueId, Invalid> {
-        let leaves = || self.queues().filter(|(_, queue)| queue.scheduler.is_some()).map(|(_, queue)| &*queue.name);
+        let leaves =
+            || self.queues().filter(|(_, queue)| queue.scheduler.is_some()).map(|(_, queue)| &*queue.name);
         let cause = match self.by_name.get(name) {
             Some(id) if self.queue(*id).scheduler.is_some() => return Ok(*id),
             Some(_) => format!("{name:?} has queues below it, and only those take jobs"),
             None => {
                 let some: Vec<_> = leaves().take(10).collect();
-                format!("there is no queue {name:?} (queues: {}){}", some.join(", "), did_you_mean(name, leaves()))
+                format!(
+                    "there is no queue {name:?} (queues: {}){}",
+                    some.join(", "),
+                    did_you_mean(name, leaves())
+                )
             }
         };
         Err(Invalid::new("queue", cause))
@@ -337,7 +367,11 @@ fn with_implied(specs: &[QueueSpec], seats: &[Seat]) -> Result<BTreeMap<Name, Qu
         let place = format!("queue {path:?}");
         check_name(&place, path, ".")?;
         require!(path.split('.').all(|part| !part.is_empty()), place, "has an empty part");
-        require!(path.split('.').count() <= MAX_QUEUE_DEPTH, place, "is deeper than {MAX_QUEUE_DEPTH} levels");
+        require!(
+            path.split('.').count() <= MAX_QUEUE_DEPTH,
+            place,
+            "is deeper than {MAX_QUEUE_DEPTH} levels"
+        );
         for end in path.match_indices('.').map(|(at, _)| at).chain([path.len()]) {
             all.entry(path[..end].into()).or_insert_with(|| QueueSpec::named(&path[..end]));
         }

@@ -34,8 +34,8 @@ pub use layout::{Bound, Layout, Queue, Seat};
 pub use refusal::{Refusal, RefusalKind};
 pub use replica::{Replica, Scope};
 pub use room::{
-    Account, Admission, Ask, BLOCK, Charge, Devices, Hold, Ledger, Node, NodeState, NodeStatus, Presence, Room,
-    SpanRule, Standing, nodes_in,
+    Account, Admission, Ask, BLOCK, Charge, Devices, Hold, Ledger, Node, NodeState, NodeStatus, Presence,
+    Room, SpanRule, Standing, nodes_in,
 };
 pub use snapshot::Snapshot;
 pub use spec::*;

@@ -28,7 +28,8 @@ impl ChangeLog {
     pub fn since(&self, version: Version) -> Option<Vec<Arc<Batch>>> {
         let newer = self.batches.iter().rev().take_while(|batch| batch.from >= version).count();
         let first = self.batches.len() - newer;
-        let next = self.batches.get(first).map_or_else(|| Some(self.batches.back()?.to()), |batch| Some(batch.from));
+        let next =
+            self.batches.get(first).map_or_else(|| Some(self.batches.back()?.to()), |batch| Some(batch.from));
         (next? == version).then(|| self.batches.range(first..).cloned().collect())
     }
 }

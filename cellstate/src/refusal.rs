@@ -18,20 +18,33 @@ pub enum Refusal {
     GangIncomplete,
     /// The job has not set `speculate`, or the task has a backup already.
     NoBackup,
-    QueueLimit { queue: QueueId, resource: Resource },
-    UserLimit { resource: Resource },
+    QueueLimit {
+        queue: QueueId,
+        resource: Resource,
+    },
+    UserLimit {
+        resource: Resource,
+    },
     /// What is left under the queue's limit is held for this job.
-    HeadroomHeld { queue: QueueId, job: JobId },
+    HeadroomHeld {
+        queue: QueueId,
+        job: JobId,
+    },
 
     NodeClosed(NodeState),
     Unselected,
     Tainted,
     /// A backup may not share a host with its original.
     SameHost,
-    Short { resource: Resource, missing: i64 },
+    Short {
+        resource: Resource,
+        missing: i64,
+    },
     /// The node has `max_per_node` of the stage's tasks.
     Crowded,
-    Held { job: JobId },
+    Held {
+        job: JobId,
+    },
     /// A rule that spans nodes said no.
     Rule(Name),
     /// Coarse detection: the node's version has moved.
@@ -51,7 +64,15 @@ impl Refusal {
         use Refusal::*;
         matches!(
             self,
-            NodeClosed(_) | Unselected | Tainted | SameHost | Short { .. } | Crowded | Held { .. } | Rule(_) | Stale
+            NodeClosed(_)
+                | Unselected
+                | Tainted
+                | SameHost
+                | Short { .. }
+                | Crowded
+                | Held { .. }
+                | Rule(_)
+                | Stale
         )
     }
 
@@ -60,7 +81,14 @@ impl Refusal {
         use Refusal::*;
         matches!(
             self,
-            Short { .. } | Crowded | Held { .. } | Rule(_) | Stale | QueueLimit { .. } | UserLimit { .. } | HeadroomHeld { .. }
+            Short { .. }
+                | Crowded
+                | Held { .. }
+                | Rule(_)
+                | Stale
+                | QueueLimit { .. }
+                | UserLimit { .. }
+                | HeadroomHeld { .. }
         )
     }
 }

@@ -16,9 +16,10 @@ impl Scope {
     pub fn covers(self, job: &Job, layout: &Layout) -> bool {
         match self {
             Self::Cell => true,
-            Self::Thread { id, threads } => {
-                layout.queue(job.queue).scheduler.is_some_and(|scheduler| ThreadId::dealt(job.id, scheduler, threads) == id)
-            }
+            Self::Thread { id, threads } => layout
+                .queue(job.queue)
+                .scheduler
+                .is_some_and(|scheduler| ThreadId::dealt(job.id, scheduler, threads) == id),
         }
     }
 }

@@ -40,7 +40,10 @@ impl State {
             time: self.time,
             issued: self.issued,
             layout: self.room.ledger.layout().clone(),
-            nodes: (0..self.room.node_slots()).map(node).map(|node| (node.spec.clone(), node.status)).collect(),
+            nodes: (0..self.room.node_slots())
+                .map(node)
+                .map(|node| (node.spec.clone(), node.status))
+                .collect(),
             shapes: self.room.shapes().into(),
             accounts: self.room.ledger.accounts().into(),
             jobs,

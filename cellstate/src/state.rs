@@ -146,7 +146,9 @@ impl State {
                     job.stages.push((**stage).clone());
                 }
             }
-            Change::ParentSucceeded { job, parent } => self.edit_job(*job, |job| _ = job.awaited.remove(parent)),
+            Change::ParentSucceeded { job, parent } => {
+                self.edit_job(*job, |job| _ = job.awaited.remove(parent))
+            }
             Change::JobCancelled(job) => self.edit_job(*job, |job| job.is_cancelled = true),
             Change::StageOpened(stage) => self.edit_stage(*stage, |stage, _, _| stage.opened = Some(now)),
             Change::Aborted { stage, tasks, abort } => self.edit_stage(*stage, |stage, _, _| {
@@ -156,7 +158,8 @@ impl State {
             Change::Revived { stage, tasks } => {
                 self.edit_job(stage.job, |job| (job.is_cancelled, job.gang_failures) = (false, 0));
                 self.edit_stage(*stage, |stage, _, _| {
-                    stage.opened = stage.opened.map(|opened| if stage.waiting.is_empty() { now } else { opened });
+                    stage.opened =
+                        stage.opened.map(|opened| if stage.waiting.is_empty() { now } else { opened });
                     stage.forget(tasks);
                     stage.refund(tasks);
                     stage.waiting.insert_all(tasks);
@@ -183,7 +186,9 @@ impl State {
             Change::Twinned { original, backup } if has_attempts => {
                 self.attempts.twins.extend([(*original, *backup), (*backup, *original)]);
             }
-            Change::Stopping { attempt, reason } if has_attempts => self.attempts.get_mut(*attempt).stop = Some(*reason),
+            Change::Stopping { attempt, reason } if has_attempts => {
+                self.attempts.get_mut(*attempt).stop = Some(*reason)
+            }
             Change::Twinned { .. } | Change::Stopping { .. } => {}
         }
     }

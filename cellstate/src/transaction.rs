@@ -5,7 +5,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::{AttemptId, JobId, NodeId, Refusal, SchedulerId, StageId, StageIndex, TaskIndex, ThreadId, Version};
+use crate::{
+    AttemptId, JobId, NodeId, Refusal, SchedulerId, StageId, StageIndex, TaskIndex, ThreadId, Version,
+};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]

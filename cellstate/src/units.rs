@@ -105,7 +105,8 @@ fn unsigned(text: &str) -> Result<&str, String> {
 /// Reads a decimal number as a count of 10^-`places`, exactly. `None` if it is not a decimal number at all.
 pub(crate) fn scaled_decimal(text: &str, places: usize) -> Option<Result<i64, &'static str>> {
     let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
-    if whole.len() + fraction.len() == 0 || !whole.bytes().chain(fraction.bytes()).all(|b| b.is_ascii_digit()) {
+    if whole.len() + fraction.len() == 0 || !whole.bytes().chain(fraction.bytes()).all(|b| b.is_ascii_digit())
+    {
         return None;
     }
     let fraction = fraction.trim_end_matches('0');
@@ -134,8 +135,9 @@ impl FromStr for Bytes {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let text = unsigned(text)?;
-        let size = bytesize::ByteSize::from_str(text)
-            .map_err(|_| format!("{text:?} is not a size; write bytes, or a size such as \"512Mi\" or \"2G\""))?;
+        let size = bytesize::ByteSize::from_str(text).map_err(|_| {
+            format!("{text:?} is not a size; write bytes, or a size such as \"512Mi\" or \"2G\"")
+        })?;
         size.0.try_into().map(Self).map_err(|_| format!("{text} is too large"))
     }
 }
@@ -157,7 +159,9 @@ impl FromStr for Span {
         match span {
             Some(span) if span > MAX_SPAN => Err(format!("{text} is longer than the limit of {MAX_SPAN}")),
             Some(span) => Ok(span),
-            None => Err(format!("{text:?} is not a duration; write seconds, or \"100ms\", \"1h30m\" or \"2d\"")),
+            None => {
+                Err(format!("{text:?} is not a duration; write seconds, or \"100ms\", \"1h30m\" or \"2d\""))
+            }
         }
     }
 }

@@ -67,7 +67,9 @@ struct Likeness {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Kind {
     Tasks,
-    Gangs { size: u32 },
+    Gangs {
+        size: u32,
+    },
     /// A stage with a hold, or a gang of several shapes, is like no other.
     Alone(StageId),
 }
@@ -129,7 +131,10 @@ impl Line {
     /// Whether it waits for something that other jobs of its queue could take from it.
     pub fn blocks_others(&self) -> bool {
         use Refusal::{HeadroomHeld, QueueLimit};
-        matches!(self.wait, Some(Wait::NoRoom | Wait::Behind(_) | Wait::Limit(QueueLimit { .. } | HeadroomHeld { .. })))
+        matches!(
+            self.wait,
+            Some(Wait::NoRoom | Wait::Behind(_) | Wait::Limit(QueueLimit { .. } | HeadroomHeld { .. }))
+        )
     }
 
     pub(crate) fn close(&mut self, wait: Wait) {
@@ -249,7 +254,15 @@ impl Backlog {
         }
     }
 
-    fn enter(&mut self, state: &State, job: &Job, id: StageId, turn: Turn, was_in: Option<LineId>, now: Time) -> Option<Entry> {
+    fn enter(
+        &mut self,
+        state: &State,
+        job: &Job,
+        id: StageId,
+        turn: Turn,
+        was_in: Option<LineId>,
+        now: Time,
+    ) -> Option<Entry> {
         let ready = job.ready_tasks(id.stage);
         if ready == 0 || job.gang && id.stage.index() > 0 {
             return None;
@@ -261,13 +274,19 @@ impl Backlog {
             false => Kind::Tasks,
         };
         let stage = job.stage(id.stage);
-        let likeness = Likeness { account: job.account, shape: stage.shape, time_limit: stage.spec.rules.time_limit, kind };
+        let likeness = Likeness {
+            account: job.account,
+            shape: stage.shape,
+            time_limit: stage.spec.rules.time_limit,
+            kind,
+        };
         let line = self.by_likeness.get(&likeness).copied().unwrap_or_else(|| {
             // Gaining a hold must not make a starving stage look new, or it would lose the hold again.
             let last_progress = was_in.filter(|_| is_held).map_or(now, |line| self.line(line).last_progress);
             self.open_line(likeness, job.queue, last_progress)
         });
-        let position = Position { rank: (self.ranking)(job, (id.stage, 0), state.room().ledger()), turn, stage: id };
+        let position =
+            Position { rank: (self.ranking)(job, (id.stage, 0), state.room().ledger()), turn, stage: id };
         self.line_mut(line).positions.insert(position);
         self.line_mut(line).members += 1;
         Some(Entry { line, position, ready, drafted: 0 })

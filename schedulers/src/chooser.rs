@@ -96,7 +96,8 @@ impl Chooser {
     /// Makes what has been noted as freed count in the searches that follow.
     pub fn refresh(&mut self, room: &Room) {
         self.generation += 1;
-        let mut open = if self.freed.len() > REMEMBERED_ROUNDS { self.freed.pop_front() } else { None }.unwrap_or_default();
+        let mut open = if self.freed.len() > REMEMBERED_ROUNDS { self.freed.pop_front() } else { None }
+            .unwrap_or_default();
         open.fill(0);
         self.freed.push_back(open);
         let total = room.ledger().capacity();
@@ -119,7 +120,8 @@ impl Chooser {
                 self.cursor += BLOCK;
                 let [home, after, before] = ranges;
                 let start = home.start + self.cursor % home.len().max(1) / BLOCK * BLOCK;
-                self.search(room, ask.shape).spread([start..home.end, home.start..start, after, before], admit)
+                self.search(room, ask.shape)
+                    .spread([start..home.end, home.start..start, after, before], admit)
             }
             Placement::Random => {
                 let [home, ..] = ranges;
@@ -131,9 +133,17 @@ impl Chooser {
     }
 
     /// Uniform among the admitted nodes of the range.
-    fn draw(&mut self, room: &Room, shape: ShapeId, mut range: Range<usize>, admit: impl Fn(NodeId) -> Option<Charge>) -> Option<Charge> {
+    fn draw(
+        &mut self,
+        room: &Room,
+        shape: ShapeId,
+        mut range: Range<usize>,
+        admit: impl Fn(NodeId) -> Option<Charge>,
+    ) -> Option<Charge> {
         let draws = if range.is_empty() { 0 } else { BLIND_DRAWS };
-        if let Some(charge) = (0..draws).find_map(|_| admit(NodeId::from_index(self.rng.random_range(range.clone())))) {
+        if let Some(charge) =
+            (0..draws).find_map(|_| admit(NodeId::from_index(self.rng.random_range(range.clone()))))
+        {
             return Some(charge);
         }
         let (mut search, mut nodes) = (self.search(room, shape), Vec::new());
@@ -141,7 +151,10 @@ impl Chooser {
             nodes.extend(nodes_in(block, mask));
             range.start = (block + 1) * BLOCK;
         }
-        std::iter::from_fn(|| (!nodes.is_empty()).then(|| nodes.swap_remove(self.rng.random_range(0..nodes.len())))).find_map(admit)
+        std::iter::from_fn(|| {
+            (!nodes.is_empty()).then(|| nodes.swap_remove(self.rng.random_range(0..nodes.len())))
+        })
+        .find_map(admit)
     }
 
     /// Nodes with room to spare, from the far end of the home range: where this thread and others look last.
@@ -152,7 +165,8 @@ impl Chooser {
             while nodes.len() < FALLBACKS
                 && let Some((block, mask)) = search.last_block(range.clone())
             {
-                let highest_first = nodes_in(0, mask.reverse_bits()).map(|lane| (block + 1) * BLOCK - 1 - lane.index());
+                let highest_first =
+                    nodes_in(0, mask.reverse_bits()).map(|lane| (block + 1) * BLOCK - 1 - lane.index());
                 nodes.extend(highest_first.map(NodeId::from_index).take(FALLBACKS - nodes.len()));
                 range.end = block * BLOCK;
             }
@@ -164,12 +178,15 @@ impl Chooser {
     pub fn hold_nodes(&mut self, room: &Room, shape: ShapeId, tasks: u32) -> Vec<NodeId> {
         let wanted = HOLD_NODES.max(4 * tasks as usize);
         let could_hold = |node: &NodeId| {
-            room.node(*node).status.state() == ohm_cellstate::NodeState::Ready && room.could_hold(shape, *node).is_ok()
+            room.node(*node).status.state() == ohm_cellstate::NodeState::Ready
+                && room.could_hold(shape, *node).is_ok()
         };
         let nodes = self.ranges(room).into_iter().flatten().map(NodeId::from_index);
         let mut nodes: Vec<_> = nodes.filter(could_hold).take(HOLD_SAMPLE * wanted).collect();
         if nodes.len() > wanted {
-            nodes.select_nth_unstable_by(wanted, |a, b| emptiness(room, self.weights, *b).total_cmp(&emptiness(room, self.weights, *a)));
+            nodes.select_nth_unstable_by(wanted, |a, b| {
+                emptiness(room, self.weights, *b).total_cmp(&emptiness(room, self.weights, *a))
+            });
             nodes.truncate(wanted);
         }
         nodes
@@ -217,7 +234,9 @@ fn emptiness(room: &Room, weights: [f32; 3], node: NodeId) -> f32 {
 /// The bits of the 64 positions from `64 * word` that lie in `range`.
 #[inline]
 fn within(word: usize, range: &Range<usize>) -> u64 {
-    let below = |position: usize| 1u64.checked_shl(position.saturating_sub(word * 64).min(64) as u32).map_or(u64::MAX, |bit| bit - 1);
+    let below = |position: usize| {
+        1u64.checked_shl(position.saturating_sub(word * 64).min(64) as u32).map_or(u64::MAX, |bit| bit - 1)
+    };
     below(range.end) & !below(range.start)
 }
 
@@ -231,7 +250,11 @@ struct Search<'a> {
 impl Search<'_> {
     /// The tightest fit in the first block that has one. Taking the first keeps the later blocks empty.
     #[inline]
-    fn pack(&mut self, ranges: [Range<usize>; 3], admit: impl Fn(NodeId) -> Option<Charge>) -> Option<Charge> {
+    fn pack(
+        &mut self,
+        ranges: [Range<usize>; 3],
+        admit: impl Fn(NodeId) -> Option<Charge>,
+    ) -> Option<Charge> {
         if let Some(charge) = self.leads.last.and_then(&admit) {
             return Some(charge);
         }
@@ -248,7 +271,11 @@ impl Search<'_> {
     }
 
     /// The emptiest node of the first few blocks with room; among equals, the first.
-    fn spread(&mut self, ranges: [Range<usize>; 4], admit: impl Fn(NodeId) -> Option<Charge>) -> Option<Charge> {
+    fn spread(
+        &mut self,
+        ranges: [Range<usize>; 4],
+        admit: impl Fn(NodeId) -> Option<Charge>,
+    ) -> Option<Charge> {
         let mut found = SmallVec::<[Charge; SPREAD_BLOCKS]>::new();
         for mut range in ranges {
             while found.len() < SPREAD_BLOCKS
@@ -264,9 +291,16 @@ impl Search<'_> {
 
     /// The admitted node with the least emptiness times `sign`.
     #[inline]
-    fn best_in(&self, block: usize, mut mask: u64, sign: f32, admit: impl Fn(NodeId) -> Option<Charge>) -> Option<Charge> {
+    fn best_in(
+        &self,
+        block: usize,
+        mut mask: u64,
+        sign: f32,
+        admit: impl Fn(NodeId) -> Option<Charge>,
+    ) -> Option<Charge> {
         loop {
-            let scored = nodes_in(block, mask).map(|node| (sign * emptiness(self.room, self.weights, node), node));
+            let scored =
+                nodes_in(block, mask).map(|node| (sign * emptiness(self.room, self.weights, node), node));
             let (_, best) = scored.reduce(|best, other| if other.0 < best.0 { other } else { best })?;
             if let Some(charge) = admit(best) {
                 return Some(charge);
@@ -297,13 +331,16 @@ impl Search<'_> {
     fn look(&mut self, block: usize, nodes: &Range<usize>) -> Option<(usize, u64)> {
         let (room, shape) = (self.room, self.shape);
         let passing = |mask, test: &dyn Fn(NodeId) -> bool| {
-            nodes_in(block, mask).filter(|node| test(*node)).fold(0, |mask, node| mask | 1 << (node.index() % BLOCK))
+            nodes_in(block, mask)
+                .filter(|node| test(*node))
+                .fold(0, |mask, node| mask | 1 << (node.index() % BLOCK))
         };
         let mut mask = room.fitting(shape, block);
         if mask != 0 && room.is_choosy(shape) {
             self.leads.eligible.resize(room.blocks(), None);
             let all = within(block, &(0..room.node_slots()));
-            mask &= *self.leads.eligible[block].get_or_insert_with(|| passing(all, &|node| room.eligible(shape, node).is_ok()));
+            mask &= *self.leads.eligible[block]
+                .get_or_insert_with(|| passing(all, &|node| room.eligible(shape, node).is_ok()));
         }
         if room.shape(shape).max_per_node.is_some() {
             mask = passing(mask, &|node| room.fits(shape, node).is_ok());

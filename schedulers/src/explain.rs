@@ -39,7 +39,8 @@ pub enum Reason {
 /// The stages that must start together with this one, and how many tasks of each.
 fn must_start(job: &Job, stage: StageIndex) -> impl Iterator<Item = (StageIndex, &Stage, u32)> {
     let stages = job.stage_ids().filter(move |id| job.gang || id.stage == stage);
-    stages.map(|id| (id.stage, job.stage(id.stage), if job.gang { job.stage(id.stage).spec.count } else { 1 }))
+    stages
+        .map(|id| (id.stage, job.stage(id.stage), if job.gang { job.stage(id.stage).spec.count } else { 1 }))
 }
 
 fn ever_within_limits(state: &State, job: &Job, stage: StageIndex) -> Result<(), Refusal> {
@@ -49,7 +50,12 @@ fn ever_within_limits(state: &State, job: &Job, stage: StageIndex) -> Result<(),
 }
 
 /// The first stage that the counted nodes could not hold even if empty, with how many tasks they could.
-fn first_too_large(state: &State, job: &Job, stage: StageIndex, counts: impl Fn(&Node) -> bool) -> Option<(StageIndex, u32, u64)> {
+fn first_too_large(
+    state: &State,
+    job: &Job,
+    stage: StageIndex,
+    counts: impl Fn(&Node) -> bool,
+) -> Option<(StageIndex, u32, u64)> {
     must_start(job, stage).find_map(|(index, stage, tasks)| {
         let mut slots = 0;
         let enough = state.room().nodes().filter(|(_, node)| counts(node)).any(|(node, _)| {
@@ -61,21 +67,32 @@ fn first_too_large(state: &State, job: &Job, stage: StageIndex, counts: impl Fn(
 }
 
 /// Whether the stage could start if nothing else were running.
-pub(crate) fn could_ever_start(state: &State, job: &Job, stage: StageIndex, counts: impl Fn(&Node) -> bool) -> bool {
+pub(crate) fn could_ever_start(
+    state: &State,
+    job: &Job,
+    stage: StageIndex,
+    counts: impl Fn(&Node) -> bool,
+) -> bool {
     first_too_large(state, job, stage, counts).is_none() && ever_within_limits(state, job, stage).is_ok()
 }
 
 /// Why the cell as it is could never start a stage, if that is so.
 pub fn explain_unplaceable(state: &State, job: &Job, stage: StageIndex) -> Option<String> {
     let room = state.room();
-    let Some((index, tasks, slots)) = first_too_large(state, job, stage, |node| node.status.is_member()) else {
+    let Some((index, tasks, slots)) = first_too_large(state, job, stage, |node| node.status.is_member())
+    else {
         let refusal = ever_within_limits(state, job, stage).err()?;
-        return Some(format!("it could not start even in an empty cell: {}", describe_limit(state, job, &refusal)));
+        return Some(format!(
+            "it could not start even in an empty cell: {}",
+            describe_limit(state, job, &refusal)
+        ));
     };
     let stage = job.stage(index);
     let demand = &stage.spec.shape.demand;
     if slots > 0 {
-        return Some(format!("the gang needs {tasks} tasks of {demand} at once, and the nodes could hold {slots}"));
+        return Some(format!(
+            "the gang needs {tasks} tasks of {demand} at once, and the nodes could hold {slots}"
+        ));
     }
     let refusals = room.nodes().map(|(id, node)| match node.status.is_member() {
         true => (id, room.could_hold(stage.shape, id).map(drop)),
@@ -84,14 +101,23 @@ pub fn explain_unplaceable(state: &State, job: &Job, stage: StageIndex) -> Optio
     Some(format!("no node could hold a task of {demand}: {}", tally(state, stage, refusals, "")))
 }
 
-pub(crate) fn explain_wait(state: &State, job: &Job, index: StageIndex, wait: Option<&Wait>, now: Time) -> Explanation {
+pub(crate) fn explain_wait(
+    state: &State,
+    job: &Job,
+    index: StageIndex,
+    wait: Option<&Wait>,
+    now: Time,
+) -> Explanation {
     let (reason, mut detail) = match wait {
         None => (Reason::Undecided, "it is next in its scheduler's line".into()),
-        Some(Wait::Behind(other)) => (Reason::Behind, format!("job {other} is ahead of it and waits for room")),
-        Some(Wait::Limit(refusal)) => (Reason::Limit, describe_limit(state, job, refusal)),
-        Some(Wait::Refused(refusal, _)) => {
-            (Reason::Refused, format!("the commit keeps refusing it: {}", describe(job.stage(index), refusal)))
+        Some(Wait::Behind(other)) => {
+            (Reason::Behind, format!("job {other} is ahead of it and waits for room"))
         }
+        Some(Wait::Limit(refusal)) => (Reason::Limit, describe_limit(state, job, refusal)),
+        Some(Wait::Refused(refusal, _)) => (
+            Reason::Refused,
+            format!("the commit keeps refusing it: {}", describe(job.stage(index), refusal)),
+        ),
         Some(Wait::NoRoom | Wait::Unplaceable) => match explain_unplaceable(state, job, index) {
             Some(detail) => (Reason::Unplaceable, detail),
             None => (Reason::NoRoom, explain_no_room(state, job, index, now)),
@@ -105,15 +131,23 @@ pub(crate) fn explain_wait(state: &State, job: &Job, index: StageIndex, wait: Op
 
 fn explain_no_room(state: &State, job: &Job, index: StageIndex, now: Time) -> String {
     let (room, stage, ask) = (state.room(), job.stage(index), job.ask(index, now));
-    let nodes = tally(state, stage, room.nodes().map(|(id, _)| (id, room.admits(&ask, id).map(drop))), "free ");
+    let nodes =
+        tally(state, stage, room.nodes().map(|(id, _)| (id, room.admits(&ask, id).map(drop))), "free ");
     match job.gang {
-        true => format!("there is no room for all {} tasks of the gang at once: {nodes}", job.counts().total()),
+        true => {
+            format!("there is no room for all {} tasks of the gang at once: {nodes}", job.counts().total())
+        }
         false => format!("no node has room for {}: {nodes}", stage.spec.shape.demand),
     }
 }
 
 /// Groups the nodes by their answer, and names the one in each group that comes closest.
-fn tally(state: &State, stage: &Stage, answers: impl Iterator<Item = (NodeId, Result<(), Refusal>)>, free: &str) -> String {
+fn tally(
+    state: &State,
+    stage: &Stage,
+    answers: impl Iterator<Item = (NodeId, Result<(), Refusal>)>,
+    free: &str,
+) -> String {
     let mut groups = BTreeMap::<(Option<RefusalKind>, String), (usize, i64, NodeId, Option<Refusal>)>::new();
     for (node, answer) in answers {
         let refusal = answer.err();
@@ -122,25 +156,27 @@ fn tally(state: &State, stage: &Stage, answers: impl Iterator<Item = (NodeId, Re
             Some(other) => (describe(stage, other), 0),
             None => ("room for some".into(), 0),
         };
-        let group = groups.entry((refusal.as_ref().map(Into::into), label)).or_insert((0, i64::MAX, node, None));
+        let group =
+            groups.entry((refusal.as_ref().map(Into::into), label)).or_insert((0, i64::MAX, node, None));
         group.0 += 1;
         if missing < group.1 {
             (group.1, group.2, group.3) = (missing, node, refusal);
         }
     }
-    let phrase = |((_, label), (count, missing, node, refusal)): (_, (usize, i64, NodeId, Option<Refusal>))| {
-        let name = &state.room().node(node).spec.name;
-        let gap = match refusal {
-            Some(Refusal::Short { resource, .. }) => format!(" lacks {}", resource.show(missing)),
-            _ => String::new(),
+    let phrase =
+        |((_, label), (count, missing, node, refusal)): (_, (usize, i64, NodeId, Option<Refusal>))| {
+            let name = &state.room().node(node).spec.name;
+            let gap = match refusal {
+                Some(Refusal::Short { resource, .. }) => format!(" lacks {}", resource.show(missing)),
+                _ => String::new(),
+            };
+            match count {
+                1 if gap.is_empty() => format!("{label} on {name}"),
+                1 => format!("{label} ({name}{gap})"),
+                _ if gap.is_empty() => format!("{label} on {count} nodes, such as {name}"),
+                _ => format!("{label} on {count} nodes (the closest, {name},{gap})"),
+            }
         };
-        match count {
-            1 if gap.is_empty() => format!("{label} on {name}"),
-            1 => format!("{label} ({name}{gap})"),
-            _ if gap.is_empty() => format!("{label} on {count} nodes, such as {name}"),
-            _ => format!("{label} on {count} nodes (the closest, {name},{gap})"),
-        }
-    };
     let phrases: Vec<_> = groups.into_iter().map(phrase).collect();
     if phrases.is_empty() { "the cell has no nodes".into() } else { phrases.join("; ") }
 }
@@ -150,7 +186,8 @@ fn describe(stage: &Stage, refusal: &Refusal) -> String {
     match refusal {
         Refusal::NodeClosed(state) => format!("state {state}"),
         Refusal::Unselected => {
-            let terms: Vec<_> = shape.selector.iter().map(|(key, values)| format!("{key}={}", values.join("|"))).collect();
+            let terms: Vec<_> =
+                shape.selector.iter().map(|(key, values)| format!("{key}={}", values.join("|"))).collect();
             format!("no match for selector {}", terms.join(","))
         }
         Refusal::Tainted => "a taint that it does not tolerate".into(),
@@ -163,9 +200,15 @@ fn describe(stage: &Stage, refusal: &Refusal) -> String {
 
 fn describe_limit(state: &State, job: &Job, refusal: &Refusal) -> String {
     let (ledger, layout) = (state.room().ledger(), state.layout());
-    let usage = |limit: &Option<ohm_cellstate::Bound>, used: &ohm_cellstate::Amounts, resource: &ohm_cellstate::Resource| {
+    let usage = |limit: &Option<ohm_cellstate::Bound>,
+                 used: &ohm_cellstate::Amounts,
+                 resource: &ohm_cellstate::Resource| {
         let limit = limit.as_ref().map_or(0, |limit| limit.of(resource, ledger.capacity()));
-        format!("is limited to {} {resource} and uses {}", resource.show(limit), resource.show(used.get(resource)))
+        format!(
+            "is limited to {} {resource} and uses {}",
+            resource.show(limit),
+            resource.show(used.get(resource))
+        )
     };
     match refusal {
         Refusal::QueueLimit { queue: id, resource } => {
@@ -178,7 +221,10 @@ fn describe_limit(state: &State, job: &Job, refusal: &Refusal) -> String {
             format!("in queue {:?}, user {:?} {usage}", queue.name, job.owner)
         }
         Refusal::HeadroomHeld { queue, job } => {
-            format!("what is left under the limit of queue {:?} is held for job {job}", layout.queue(*queue).name)
+            format!(
+                "what is left under the limit of queue {:?} is held for job {job}",
+                layout.queue(*queue).name
+            )
         }
         other => describe(&job.stages[0], other),
     }

@@ -156,7 +156,12 @@ impl Worker {
         let (scheduler, mailbox) = shared.locked(|guarded| {
             let scheduler = build(&guarded.cell);
             let id = scheduler.seating().id.scheduler;
-            guarded.mailboxes.push(Mailbox { scheduler: id, calls: sender, news: News::default(), sleeps: None });
+            guarded.mailboxes.push(Mailbox {
+                scheduler: id,
+                calls: sender,
+                news: News::default(),
+                sleeps: None,
+            });
             (scheduler, guarded.mailboxes.len() - 1)
         });
         Self { scheduler, shared: shared.clone(), mailbox, calls, is_behind: false }
@@ -186,7 +191,8 @@ impl Worker {
             let batch = shared.publish(guarded);
             // Judged and marked under the lock, so room that is freed just now cannot go unnoticed.
             let mailbox = &mut guarded.mailboxes[self.mailbox];
-            let has_news = std::mem::take(&mut mailbox.news).concerns(mailbox.scheduler, scheduler.is_waiting());
+            let has_news =
+                std::mem::take(&mut mailbox.news).concerns(mailbox.scheduler, scheduler.is_waiting());
             let sleeps = proposal.transactions.is_empty() && !has_news;
             mailbox.sleeps = sleeps.then(|| scheduler.is_waiting());
             let update = (!sleeps).then(|| scheduler.fetch(&guarded.cell));
@@ -197,7 +203,14 @@ impl Worker {
         scheduler.hear(&proposal, &receipt, now);
         let incidents = scheduler.take_incidents();
         let (seating, state) = (scheduler.seating(), scheduler.state());
-        shared.observer.round_ended(&RoundReport { seating, state, proposal: &proposal, receipt: &receipt, incidents, busy: now - began });
+        shared.observer.round_ended(&RoundReport {
+            seating,
+            state,
+            proposal: &proposal,
+            receipt: &receipt,
+            incidents,
+            busy: now - began,
+        });
         self.is_behind = sleeps;
         if sleeps && !scheduler.has_news() { Step::Idle } else { Step::Busy(batch) }
     }
@@ -236,7 +249,9 @@ pub struct Pool {
 
 impl Pool {
     pub fn start(shared: &Arc<SharedCell>, seatings: Vec<Seating>) -> std::io::Result<Self> {
-        Self::start_workers(seatings.into_iter().map(|seating| Worker::new(shared, |cell| Scheduler::new(seating, cell))))
+        Self::start_workers(
+            seatings.into_iter().map(|seating| Worker::new(shared, |cell| Scheduler::new(seating, cell))),
+        )
     }
 
     pub fn start_workers(workers: impl IntoIterator<Item = Worker>) -> std::io::Result<Self> {
@@ -252,8 +267,15 @@ impl Pool {
     }
 
     /// Asks the thread that has the stage's job why it waits. It answers after its next round.
-    pub fn explain(&self, scheduler: SchedulerId, stage: StageId, answer: impl FnOnce(Option<Explanation>) + Send + 'static) {
-        let has_job = |seating: &Seating| seating.id == ohm_cellstate::ThreadId::dealt(stage.job, scheduler, seating.spec.threads);
+    pub fn explain(
+        &self,
+        scheduler: SchedulerId,
+        stage: StageId,
+        answer: impl FnOnce(Option<Explanation>) + Send + 'static,
+    ) {
+        let has_job = |seating: &Seating| {
+            seating.id == ohm_cellstate::ThreadId::dealt(stage.job, scheduler, seating.spec.threads)
+        };
         match self.threads.iter().find(|(seating, ..)| has_job(seating)) {
             Some((_, calls, _)) => _ = calls.send(Call::Explain(stage, Box::new(answer))),
             None => answer(None),

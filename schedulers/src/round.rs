@@ -1,8 +1,8 @@
 //! One round of decisions: what a policy sees, and the calls with which it builds a proposal.
 
 use ohm_cellstate::{
-    Ask, Claim, HoldRequest, Job, NodeId, NodeState, Pick, Refusal, Replica, ShapeId, StageId, StandingClaim, State,
-    Time, Transaction,
+    Ask, Claim, HoldRequest, Job, NodeId, NodeState, Pick, Refusal, Replica, ShapeId, StageId, StandingClaim,
+    State, Time, Transaction,
 };
 use smallvec::SmallVec;
 
@@ -86,7 +86,10 @@ impl Round<'_> {
     /// If one cannot start, the line closes and keeps the reason.
     #[inline]
     pub fn place(&mut self, line: LineId, most: u32) -> u32 {
-        let Some(head) = self.line(line).head().filter(|_| self.line(line).is_open() && !self.is_spent()) else { return 0 };
+        let Some(head) = self.line(line).head().filter(|_| self.line(line).is_open() && !self.is_spent())
+        else {
+            return 0;
+        };
         let (stage, mark) = (head.stage, self.replica.drafted().len());
         let (undrafted, _) = self.backlog.undrafted(stage);
         let most = most.min(undrafted).min(self.budget.try_into().unwrap_or(u32::MAX));
@@ -102,7 +105,12 @@ impl Round<'_> {
             self.claim_drafts(line, stage, mark);
             let state = self.replica.state();
             let job = state.job(stage.job).expect("a waiting job is in the replica");
-            self.backlog.note_drafted(job, stage.stage, if is_gang { undrafted } else { drafted as u32 }, state.room().ledger());
+            self.backlog.note_drafted(
+                job,
+                stage.stage,
+                if is_gang { undrafted } else { drafted as u32 },
+                state.room().ledger(),
+            );
         }
         match result {
             Err(_) if self.is_rehearsal => self.backlog.line_mut(line).is_open = false,
@@ -140,7 +148,8 @@ impl Round<'_> {
         if !is_held || self.renews_holds {
             let job = self.job(stage);
             let tasks = if job.gang { job.ready_tasks(stage.stage) } else { 1 };
-            let nodes = self.chooser.hold_nodes(self.replica.state().room(), self.backlog.line(line).shape(), tasks);
+            let nodes =
+                self.chooser.hold_nodes(self.replica.state().room(), self.backlog.line(line).shape(), tasks);
             // After the claims, so that it is planned around them and not ended by one of its own stage.
             let hold = Some(Box::new(HoldRequest { stage: stage.stage, nodes, evictions: Vec::new() }));
             self.plan.transactions.push(Transaction { job: stage.job, hold, ..Transaction::default() });
@@ -168,7 +177,11 @@ impl Round<'_> {
             if charge.is_none() && avoid.len() > must_avoid {
                 charge = self.chooser.choose(room, &ask, &avoid[..must_avoid]);
             }
-            let no_node = || shunned().next().map_or(Wait::NoRoom, |first| Wait::Refused(first.refusal.clone(), first.until));
+            let no_node = || {
+                shunned()
+                    .next()
+                    .map_or(Wait::NoRoom, |first| Wait::Refused(first.refusal.clone(), first.until))
+            };
             self.replica.draft(ask, charge.ok_or_else(no_node)?);
         }
         Ok(())
@@ -177,7 +190,8 @@ impl Round<'_> {
     fn draft_gang(&mut self, first: StageId) -> Result<(), Wait> {
         let mark = self.replica.drafted().len();
         let mut stages = self.job(first).stage_ids();
-        let result = stages.try_for_each(|stage| self.draft_tasks(stage, self.job(stage).ready_tasks(stage.stage)));
+        let result =
+            stages.try_for_each(|stage| self.draft_tasks(stage, self.job(stage).ready_tasks(stage.stage)));
         if result.is_err() && self.replica.drafted().len() > mark {
             let charges = self.replica.drafted()[mark..].iter().filter_map(|(_, charge)| *charge);
             charges.for_each(|charge| self.chooser.note_freed(charge.node));
@@ -219,7 +233,9 @@ impl Round<'_> {
         if self.is_rehearsal {
             match self.plan.standing.last_mut().filter(|last| last.stage == stage) {
                 Some(last) => last.tasks += drafts.len() as u32,
-                None => self.plan.standing.push(StandingClaim { stage, tasks: drafts.len() as u32, nodes: None }),
+                None => {
+                    self.plan.standing.push(StandingClaim { stage, tasks: drafts.len() as u32, nodes: None })
+                }
             }
             return;
         }
@@ -230,7 +246,11 @@ impl Round<'_> {
             transactions.len() - 1
         });
         for (ask, charge) in drafts {
-            transactions[at].claims.extend(charge.map(|charge| Claim { stage: ask.stage.stage, task: Pick::Next, node: charge.node }));
+            transactions[at].claims.extend(charge.map(|charge| Claim {
+                stage: ask.stage.stage,
+                task: Pick::Next,
+                node: charge.node,
+            }));
         }
     }
 

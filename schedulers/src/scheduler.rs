@@ -4,8 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use ohm_cellstate::limits::{HOLD_LIFETIME, MAX_STANDING_CLAIMS};
 use ohm_cellstate::{
-    Batch, Cell, Change, Fate, Loss, Proposal, Receipt, Refusal, Replica, Scope, Span, StageId, State, ThreadId, Time,
-    Transaction, TransactionResult,
+    Batch, Cell, Change, Fate, Loss, Proposal, Receipt, Refusal, Replica, Scope, Span, StageId, State,
+    ThreadId, Time, Transaction, TransactionResult,
 };
 use rustc_hash::FxHashMap;
 
@@ -130,7 +130,11 @@ impl Scheduler {
             Change::Placed(placement) | Change::Promoted(placement) => backlog.touch(placement.task.job),
             Change::Ended(ending) => {
                 chooser.note_freed(ending.charge.node);
-                if ending.fate == Fate::Succeeded { backlog.touch(ending.task.job) } else { backlog.watch(ending.task.job) }
+                if ending.fate == Fate::Succeeded {
+                    backlog.touch(ending.task.job)
+                } else {
+                    backlog.watch(ending.task.job)
+                }
             }
             Change::JobFinished(job) => backlog.touch(*job),
             Change::Vacated { charge, .. } => chooser.note_freed(charge.node),
@@ -152,9 +156,17 @@ impl Scheduler {
     /// or until [`Scheduler::next_deadline`]; it must still be committed, for its standing claims.
     pub fn decide(&mut self, now: Time) -> Proposal {
         let SchedulerSpec { detection, commit: mode, .. } = self.seating.spec;
-        let mut proposal = Proposal { by: self.seating.id, seen: self.state().version(), detection, mode, ..Proposal::default() };
+        let mut proposal = Proposal {
+            by: self.seating.id,
+            seen: self.state().version(),
+            detection,
+            mode,
+            ..Proposal::default()
+        };
         self.resting_until.take_if(|until| *until <= now || self.has_news);
-        if self.resting_until.is_none() && catch_unwind(AssertUnwindSafe(|| self.plan(now, &mut proposal))).is_err() {
+        if self.resting_until.is_none()
+            && catch_unwind(AssertUnwindSafe(|| self.plan(now, &mut proposal))).is_err()
+        {
             self.incidents.panics += 1;
             self.resting_until = Some(now + REST);
             self.forget();
@@ -169,7 +181,8 @@ impl Scheduler {
         self.backlog.refresh(self.replica.state(), now);
         self.shunned.retain(|shunned| now < shunned.until);
         let is_sweep = now >= self.next_sweep;
-        let was_all_parked = is_sweep && self.backlog.lines().all(|(_, line)| matches!(line.wait, Some(Wait::NoRoom | Wait::Limit(_))));
+        let was_all_parked = is_sweep
+            && self.backlog.lines().all(|(_, line)| matches!(line.wait, Some(Wait::NoRoom | Wait::Limit(_))));
         if is_sweep {
             self.next_sweep = now + SWEEP_EVERY;
             self.chooser.note_nodes_changed();
@@ -192,7 +205,9 @@ impl Scheduler {
         };
         self.policy.decide(&mut round);
         let (is_spent, drafted) = (round.is_spent(), round.replica.drafted().len());
-        round.backlog.lines_mut().for_each(|line| line.is_open = line.blocks_others() && !matches!(line.wait, Some(Wait::Behind(_))));
+        round.backlog.lines_mut().for_each(|line| {
+            line.is_open = line.blocks_others() && !matches!(line.wait, Some(Wait::Behind(_)))
+        });
         if round.lines().any(|(_, line)| line.is_open()) {
             round.is_rehearsal = true;
             round.budget = if self.is_contended { MAX_STANDING_CLAIMS } else { UNCONTENDED_STANDING_CLAIMS };
@@ -209,7 +224,8 @@ impl Scheduler {
             self.add_fallbacks(&mut proposal.transactions);
         }
         // A round that was cut short has not seen every line, so it cannot tell which holds are unwanted.
-        self.holds.retain(|stage| !holds.contains(stage) && self.replica.state().room().hold(*stage).is_some());
+        self.holds
+            .retain(|stage| !holds.contains(stage) && self.replica.state().room().hold(*stage).is_some());
         if !is_spent {
             proposal.released = std::mem::take(&mut self.holds);
         }
@@ -237,8 +253,12 @@ impl Scheduler {
         let mut by_shape = FxHashMap::default();
         for transaction in transactions.iter_mut().filter(|_| self.seating.homes > 1) {
             let Some(claim) = transaction.claims.first() else { continue };
-            let Some(stage) = state.stage(StageId { job: transaction.job, stage: claim.stage }) else { continue };
-            let nodes = by_shape.entry(stage.shape).or_insert_with(|| self.chooser.fallbacks(state.room(), stage.shape));
+            let Some(stage) = state.stage(StageId { job: transaction.job, stage: claim.stage }) else {
+                continue;
+            };
+            let nodes = by_shape
+                .entry(stage.shape)
+                .or_insert_with(|| self.chooser.fallbacks(state.room(), stage.shape));
             transaction.fallbacks.clone_from(nodes);
         }
     }
@@ -250,7 +270,8 @@ impl Scheduler {
         self.is_contended = receipt.is_contended;
         for (transaction, verdict) in proposal.transactions.iter().zip(&receipt.verdicts) {
             if let Some(hold) = transaction.hold.as_ref().filter(|_| verdict.hold_refusal.is_some())
-                && let Some(line) = self.backlog.line_of(StageId { job: transaction.job, stage: hold.stage }, false)
+                && let Some(line) =
+                    self.backlog.line_of(StageId { job: transaction.job, stage: hold.stage }, false)
             {
                 self.backlog.line_mut(line).is_unholdable = verdict.hold_refusal != Some(Refusal::TaskGone);
             }
@@ -258,9 +279,17 @@ impl Scheduler {
                 continue;
             }
             transaction.claims.iter().for_each(|claim| self.chooser.note_freed(claim.node));
-            let is_whole = verdict.placed > 0 || transaction.claims.len() == 1 || verdict.result == TransactionResult::Refused;
-            for loss in verdict.losses.iter().filter(|loss| !loss.used_fallback && loss.rival.is_none() && is_whole) {
-                self.note_if_unexplained(StageId { job: transaction.job, stage: loss.claim.stage }, loss, now);
+            let is_whole = verdict.placed > 0
+                || transaction.claims.len() == 1
+                || verdict.result == TransactionResult::Refused;
+            for loss in
+                verdict.losses.iter().filter(|loss| !loss.used_fallback && loss.rival.is_none() && is_whole)
+            {
+                self.note_if_unexplained(
+                    StageId { job: transaction.job, stage: loss.claim.stage },
+                    loss,
+                    now,
+                );
             }
             if verdict.result == TransactionResult::Conflict && !self.seating.spec.avoid_conflicts {
                 self.backlog.send_to_tail(transaction.job, self.replica.state().last_job_id());
@@ -315,7 +344,10 @@ impl Scheduler {
     pub fn explain(&self, stage: StageId, now: Time) -> Option<Explanation> {
         let job = self.state().job(stage.job)?;
         if self.resting_until.is_some() {
-            let detail = format!("the policy of scheduler {:?} failed in its last round; see the server's log", self.seating.spec.name);
+            let detail = format!(
+                "the policy of scheduler {:?} failed in its last round; see the server's log",
+                self.seating.spec.name
+            );
             return Some(Explanation { reason: Reason::PolicyFailed, detail });
         }
         let line = self.backlog.line_of(stage, job.gang).map(|line| self.backlog.line(line));

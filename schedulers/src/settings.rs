@@ -94,7 +94,8 @@ impl Lineup {
         let threads: usize = schedulers.iter().map(|spec| usize::from(spec.threads)).sum();
         require!(threads <= MAX_THREADS, "threads", "{threads} in all is over the limit of {MAX_THREADS}");
         if schedulers.is_empty() {
-            schedulers = PolicyName::all().map(|policy| SchedulerSpec::new(policy.as_str(), policy)).collect();
+            schedulers =
+                PolicyName::all().map(|policy| SchedulerSpec::new(policy.as_str(), policy)).collect();
             for spec in schedulers.iter_mut().filter(|spec| spec.policy == PolicyName::default()) {
                 spec.queues.extend([JobSpec::DEFAULT_QUEUE.into(), "".into()]);
             }
@@ -117,7 +118,8 @@ impl Lineup {
     pub fn install(&self, cell: &mut Cell) -> Result<Vec<Seating>, Invalid> {
         cell.configure(&self.queues, &self.seats())?;
         let layout = cell.state().layout();
-        let threads = self.schedulers.iter().flat_map(|spec| (0..spec.threads).map(move |thread| (spec, thread)));
+        let threads =
+            self.schedulers.iter().flat_map(|spec| (0..spec.threads).map(move |thread| (spec, thread)));
         let homes = threads.clone().count();
         let seating = |(home, (spec, thread)): (usize, (&SchedulerSpec, u16))| {
             let scheduler = layout.scheduler_id(&spec.name).expect("it has just been seated");
@@ -127,7 +129,10 @@ impl Lineup {
     }
 
     fn seats(&self) -> Vec<Seat> {
-        self.schedulers.iter().map(|spec| Seat { name: spec.name.clone(), queues: spec.queues.clone() }).collect()
+        self.schedulers
+            .iter()
+            .map(|spec| Seat { name: spec.name.clone(), queues: spec.queues.clone() })
+            .collect()
     }
 }
 

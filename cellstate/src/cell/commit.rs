@@ -3,8 +3,9 @@
 use super::{Cell, NodeVersion};
 use crate::limits::MAX_FALLBACKS;
 use crate::{
-    Ask, Attempt, AttemptId, Change, Charge, Claim, CommitMode, Detection, Job, Loss, NodeId, Pick, Placement,
-    Proposal, Receipt, Refusal, SchedulerId, Start, TaskIndex, Transaction, TransactionResult, Verdict, Version,
+    Ask, Attempt, AttemptId, Change, Charge, Claim, CommitMode, Detection, Job, Loss, NodeId, Pick,
+    Placement, Proposal, Receipt, Refusal, SchedulerId, Start, TaskIndex, Transaction, TransactionResult,
+    Verdict, Version,
 };
 
 /// A claim that has passed every check.
@@ -32,7 +33,8 @@ impl Cell {
         let began = self.state.version;
         self.unsealed.reserve(proposal.transactions.iter().map(|transaction| transaction.claims.len()).sum());
         proposal.released.iter().for_each(|stage| self.give_up_hold(*stage, proposal.by));
-        let commit_one = |transaction| self.commit_one(Trial { proposal, began, transaction, reserved: None, placed: 0 });
+        let commit_one =
+            |transaction| self.commit_one(Trial { proposal, began, transaction, reserved: None, placed: 0 });
         let verdicts = proposal.transactions.iter().map(commit_one).collect();
         self.post_standing_claims(proposal.by, &proposal.standing);
         Receipt { verdicts, is_contended: self.is_contended() }
@@ -42,7 +44,9 @@ impl Cell {
         let Trial { proposal, transaction, .. } = trial;
         let losses = match self.admit_transaction(&mut trial) {
             Ok(()) => self.try_claims(&mut trial),
-            Err(refusal) => transaction.claims.iter().map(|claim| self.loss(&trial, claim, refusal.clone())).collect(),
+            Err(refusal) => {
+                transaction.claims.iter().map(|claim| self.loss(&trial, claim, refusal.clone())).collect()
+            }
         };
         let lost = || losses.iter().filter(|loss| !loss.used_fallback);
         let result = if losses.is_empty() {
@@ -60,7 +64,10 @@ impl Cell {
                 grants.iter().for_each(|grant| self.grant(&mut trial, *grant));
             }
         }
-        let hold_refusal = transaction.hold.as_ref().and_then(|hold| self.request_hold(proposal.by, transaction.job, hold).err());
+        let hold_refusal = transaction
+            .hold
+            .as_ref()
+            .and_then(|hold| self.request_hold(proposal.by, transaction.job, hold).err());
         Verdict { result, placed: trial.placed, losses, hold_refusal }
     }
 
@@ -133,7 +140,9 @@ impl Cell {
                 let waits = waiting.is_some_and(|waiting| waiting.contains(index));
                 ((waits && stage.next_attempt_number(index, Start::Now) == attempt).then_some(index), None)
             }
-            Pick::BackupOf(original) => (Some(self.check_backup(trial, claim, original, node)?.task.index), Some(original)),
+            Pick::BackupOf(original) => {
+                (Some(self.check_backup(trial, claim, original, node)?.task.index), Some(original))
+            }
         };
         let task = task.filter(|_| self.has_vacant_slot(trial)).ok_or(Refusal::TaskGone)?;
         let ask = job.ask(claim.stage, self.now());
@@ -145,17 +154,27 @@ impl Cell {
         Ok(Grant { ask, task, charge, original })
     }
 
-    fn check_backup(&self, trial: &Trial<'_>, claim: &Claim, id: AttemptId, node: NodeId) -> Result<&Attempt, Refusal> {
+    fn check_backup(
+        &self,
+        trial: &Trial<'_>,
+        claim: &Claim,
+        id: AttemptId,
+        node: NodeId,
+    ) -> Result<&Attempt, Refusal> {
         let (job, room) = (self.job(trial.transaction.job), &self.state.room);
         let is_running = |attempt: &&Attempt| {
-            (attempt.task.job, attempt.task.stage) == (job.id, claim.stage) && !attempt.is_queued && attempt.stop.is_none()
+            (attempt.task.job, attempt.task.stage) == (job.id, claim.stage)
+                && !attempt.is_queued
+                && attempt.stop.is_none()
         };
         let original = self.state.attempt(id).filter(is_running).ok_or(Refusal::TaskGone)?;
         let is_reserved = trial.reserved.iter().flatten().any(|grant| grant.original == Some(id));
         if !job.stage(claim.stage).spec.rules.speculate || self.state.twin(id).is_some() || is_reserved {
             return Err(Refusal::NoBackup);
         }
-        if node.index() < room.node_slots() && room.node(node).spec.host == room.node(original.charge.node).spec.host {
+        if node.index() < room.node_slots()
+            && room.node(node).spec.host == room.node(original.charge.node).spec.host
+        {
             return Err(Refusal::SameHost);
         }
         Ok(original)
@@ -174,7 +193,8 @@ impl Cell {
     /// The last move of the node's version, if the proposal's replica had not seen it.
     fn moved(&self, trial: &Trial<'_>, node: NodeId) -> Option<NodeVersion> {
         let [latest, earlier] = *self.node_versions.get(node.index())?;
-        Some(if latest.version <= trial.began { latest } else { earlier }).filter(|moved| moved.version > trial.proposal.seen)
+        Some(if latest.version <= trial.began { latest } else { earlier })
+            .filter(|moved| moved.version > trial.proposal.seen)
     }
 
     fn loss(&self, trial: &Trial<'_>, claim: &Claim, refusal: Refusal) -> Loss {

@@ -3,7 +3,8 @@
 use super::{Cell, Timer};
 use crate::limits::MAX_LOSSES;
 use crate::{
-    Attempt, AttemptId, Change, Ending, Exit, Fate, Job, Outcome, Report, Span, StopReason, TaskId, TaskPhase, Usage,
+    Attempt, AttemptId, Change, Ending, Exit, Fate, Job, Outcome, Report, Span, StopReason, TaskId,
+    TaskPhase, Usage,
 };
 
 /// A service that ran this long was healthy, and its backoff starts again from the shortest.
@@ -25,7 +26,16 @@ impl Cell {
         let report = (!is_plain).then(|| Box::new(report));
 
         self.vacant_slots.push(id.slot() as u32);
-        self.emit(Change::Ended(Ending { attempt: id, task, charge, account, was_queued: is_queued, outcome, fate, report }));
+        self.emit(Change::Ended(Ending {
+            attempt: id,
+            task,
+            charge,
+            account,
+            was_queued: is_queued,
+            outcome,
+            fate,
+            report,
+        }));
         match fate {
             Fate::Succeeded => {
                 twin.inspect(|twin| self.stop(*twin, StopReason::Superseded));
@@ -86,7 +96,11 @@ impl Cell {
         let members = || self.job(job).stage_ids().flat_map(|stage| self.state.attempts_of(stage));
         // A gang is stopped all at once, so two members that are stopping mean that the rest are too.
         if members().take(2).filter(|member| member.stop >= Some(reason)).count() < 2 {
-            members().map(|member| member.id).collect::<Vec<_>>().into_iter().for_each(|id| self.stop(id, reason));
+            members()
+                .map(|member| member.id)
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|id| self.stop(id, reason));
         }
     }
 

@@ -6,8 +6,8 @@ use super::Cell;
 use crate::limits::{HOLD_LIFETIME, MAX_HOLDS};
 use crate::room::Need;
 use crate::{
-    Amounts, Attempt, AttemptId, Change, Hold, HoldRequest, Job, JobId, NodeId, Refusal, Span, StageId, StopReason,
-    ThreadId, Time,
+    Amounts, Attempt, AttemptId, Change, Hold, HoldRequest, Job, JobId, NodeId, Refusal, Span, StageId,
+    StopReason, ThreadId, Time,
 };
 
 /// What a hold was asked for with, so that it can be planned again.
@@ -23,7 +23,12 @@ pub(super) struct Terms {
 
 impl Cell {
     /// Takes a hold, or renews it.
-    pub(super) fn request_hold(&mut self, by: ThreadId, job: JobId, request: &HoldRequest) -> Result<(), Refusal> {
+    pub(super) fn request_hold(
+        &mut self,
+        by: ThreadId,
+        job: JobId,
+        request: &HoldRequest,
+    ) -> Result<(), Refusal> {
         let stage = StageId { job, stage: request.stage };
         self.state.stage(stage).ok_or(Refusal::TaskGone)?;
         let job = self.job(job);
@@ -43,9 +48,12 @@ impl Cell {
         let victims = self.check_victims(job, stage, &request.evictions)?;
         let hold = self.plan(&terms, &victims).ok_or(Refusal::Unholdable)?;
         if !victims.is_empty() {
-            let would_start = |hold: &Hold, victims| hold.start <= self.now() && self.has_headroom(hold, victims);
+            let would_start =
+                |hold: &Hold, victims| hold.start <= self.now() && self.has_headroom(hold, victims);
             let none = BTreeSet::new();
-            if !would_start(&hold, &victims) || self.plan(&terms, &none).is_some_and(|hold| would_start(&hold, &none)) {
+            if !would_start(&hold, &victims)
+                || self.plan(&terms, &none).is_some_and(|hold| would_start(&hold, &none))
+            {
                 return Err(Refusal::PointlessEviction);
             }
         }
@@ -57,24 +65,36 @@ impl Cell {
     }
 
     /// The victims, with the rest of their gangs, if the job may evict them all.
-    fn check_victims(&self, job: &Job, stage: StageId, named: &[AttemptId]) -> Result<BTreeSet<AttemptId>, Refusal> {
+    fn check_victims(
+        &self,
+        job: &Job,
+        stage: StageId,
+        named: &[AttemptId],
+    ) -> Result<BTreeSet<AttemptId>, Refusal> {
         let mut victims = BTreeSet::new();
         for id in named {
-            let attempt = self.state.attempt(*id).filter(|attempt| !attempt.is_queued).ok_or(Refusal::NotEvictable)?;
+            let attempt =
+                self.state.attempt(*id).filter(|attempt| !attempt.is_queued).ok_or(Refusal::NotEvictable)?;
             let owner = self.job(attempt.task.job);
             if victims.insert(*id) && owner.gang {
-                victims.extend(owner.stage_ids().flat_map(|stage| self.state.attempts_of(stage)).map(|member| member.id));
+                victims.extend(
+                    owner.stage_ids().flat_map(|stage| self.state.attempts_of(stage)).map(|member| member.id),
+                );
             }
         }
         let ledger = &self.state.room.ledger;
         let mut judged = BTreeSet::new();
-        for victim in victims.iter().filter_map(|id| self.state.attempt(*id)).filter(|victim| !victim.is_backup) {
+        for victim in
+            victims.iter().filter_map(|id| self.state.attempt(*id)).filter(|victim| !victim.is_backup)
+        {
             let owner = self.job(victim.task.job);
             let may_evict = ledger.layout().queue(job.queue).preempt
                 && owner.stage(victim.task.stage).spec.rules.preemptible
                 && match owner.queue == job.queue {
                     true => owner.priority < job.priority,
-                    false => !judged.insert(owner.queue) || self.would_stay_ahead(owner, job, stage, &victims),
+                    false => {
+                        !judged.insert(owner.queue) || self.would_stay_ahead(owner, job, stage, &victims)
+                    }
                 };
             if !may_evict {
                 return Err(Refusal::NotEvictable);
@@ -84,7 +104,13 @@ impl Cell {
     }
 
     /// Judged on the shares as they would be after the move, so the victim can never evict back.
-    fn would_stay_ahead(&self, victim: &Job, job: &Job, stage: StageId, victims: &BTreeSet<AttemptId>) -> bool {
+    fn would_stay_ahead(
+        &self,
+        victim: &Job,
+        job: &Job,
+        stage: StageId,
+        victims: &BTreeSet<AttemptId>,
+    ) -> bool {
         let ledger = &self.state.room.ledger;
         let (theirs, ours) = ledger.rivals(victim.queue, job.queue);
         let (mut left, mut gained) = (ledger.used(theirs).clone(), ledger.used(ours).clone());
@@ -97,7 +123,8 @@ impl Cell {
     fn leaving(&self, queue: crate::QueueId, victims: &BTreeSet<AttemptId>) -> Amounts {
         let mut total = Amounts::default();
         for victim in victims.iter().filter_map(|id| self.state.attempt(*id)) {
-            if self.state.layout().ancestry(self.job(victim.task.job).queue).any(|(above, _)| above == queue) {
+            if self.state.layout().ancestry(self.job(victim.task.job).queue).any(|(above, _)| above == queue)
+            {
                 total.add(&self.state.room.shape(victim.charge.shape).demand, 1);
             }
         }
@@ -107,10 +134,20 @@ impl Cell {
     /// Whether the holder would be within its limits once the victims, and those already stopping, have gone.
     fn has_headroom(&self, hold: &Hold, victims: &BTreeSet<AttemptId>) -> bool {
         let mut ledger = self.state.room.ledger.clone();
-        let stopping = hold.nodes().flat_map(|node| self.state.attempts_on(node)).filter(|attempt| attempt.stop.is_some());
-        let leaving: BTreeSet<_> = stopping.map(|attempt| attempt.id).chain(victims.iter().copied()).collect();
-        for attempt in leaving.iter().filter_map(|id| self.state.attempt(*id)).filter(|attempt| !attempt.is_queued) {
-            ledger.charge(self.job(attempt.task.job).account, &self.state.room.shape(attempt.charge.shape).demand, -1);
+        let stopping = hold
+            .nodes()
+            .flat_map(|node| self.state.attempts_on(node))
+            .filter(|attempt| attempt.stop.is_some());
+        let leaving: BTreeSet<_> =
+            stopping.map(|attempt| attempt.id).chain(victims.iter().copied()).collect();
+        for attempt in
+            leaving.iter().filter_map(|id| self.state.attempt(*id)).filter(|attempt| !attempt.is_queued)
+        {
+            ledger.charge(
+                self.job(attempt.task.job).account,
+                &self.state.room.shape(attempt.charge.shape).demand,
+                -1,
+            );
         }
         ledger.within_limits(hold.account, &hold.total()).is_ok()
     }
@@ -118,19 +155,34 @@ impl Cell {
     fn plan(&self, terms: &Terms, victims: &BTreeSet<AttemptId>) -> Option<Hold> {
         let (room, job) = (&self.state.room, self.state.job(terms.stage.job)?);
         let (stage, tasks) = (job.stage(terms.stage.stage), tasks_to_hold(job, terms.stage));
-        if tasks == 0 || room.ledger.ever_within_limits(job.account, &stage.spec.shape.demand.times(tasks.into())).is_err() {
+        if tasks == 0
+            || room
+                .ledger
+                .ever_within_limits(job.account, &stage.spec.shape.demand.times(tasks.into()))
+                .is_err()
+        {
             return None;
         }
         let is_usable = |node: &NodeId| {
-            !matches!(room.fits(stage.shape, *node), Err(Refusal::NodeClosed(_) | Refusal::Unselected | Refusal::Tainted))
+            !matches!(
+                room.fits(stage.shape, *node),
+                Err(Refusal::NodeClosed(_) | Refusal::Unselected | Refusal::Tainted)
+            )
         };
         let nodes: Vec<_> = terms.nodes.iter().copied().filter(is_usable).collect();
-        let running = nodes.iter().flat_map(|node| self.state.attempts_on(*node)).filter(|attempt| !attempt.is_queued);
+        let running =
+            nodes.iter().flat_map(|node| self.state.attempts_on(*node)).filter(|attempt| !attempt.is_queued);
         let end = |attempt: &Attempt| match attempt.stop.is_some() || victims.contains(&attempt.id) {
             true => Some((self.now(), attempt.charge)),
             false => Some((self.expected_end(attempt)?, attempt.charge)),
         };
-        let need = Need { stage: terms.stage, shape: stage.shape, account: job.account, tasks, preempts: terms.preempts };
+        let need = Need {
+            stage: terms.stage,
+            shape: stage.shape,
+            account: job.account,
+            tasks,
+            preempts: terms.preempts,
+        };
         room.plan_hold(&need, &nodes, running.filter_map(end).collect(), self.now())
     }
 

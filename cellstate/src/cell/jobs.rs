@@ -9,8 +9,8 @@ use super::progress::ALL_TASKS;
 use super::{Archive, Cell, Rejected};
 use crate::limits::{MAX_STAGES, MAX_TASKS_PER_STAGE};
 use crate::{
-    Abort, Change, Invalid, Job, JobId, JobSpec, Name, Parent, Queue, QueueId, Stage, StageId, StageIndex, StageSpec,
-    StopReason, TaskIndex, TaskSet, WorkState, require,
+    Abort, Change, Invalid, Job, JobId, JobSpec, Name, Parent, Queue, QueueId, Stage, StageId, StageIndex,
+    StageSpec, StopReason, TaskIndex, TaskSet, WorkState, require,
 };
 
 /// A job, one of its stages, or one task.
@@ -43,7 +43,12 @@ impl From<JobId> for Target {
 
 impl Cell {
     /// Accepts all the jobs or none. `archive` must hold the finished jobs that they come after.
-    pub fn submit(&mut self, owner: &Name, mut specs: Vec<JobSpec>, archive: &Archive) -> Result<Vec<JobId>, Rejected> {
+    pub fn submit(
+        &mut self,
+        owner: &Name,
+        mut specs: Vec<JobSpec>,
+        archive: &Archive,
+    ) -> Result<Vec<JobId>, Rejected> {
         let mut queues = Vec::with_capacity(specs.len());
         for (position, spec) in specs.iter_mut().enumerate() {
             let queue = self.admit_job(spec, archive);
@@ -112,7 +117,10 @@ impl Cell {
             let added = added.entry(id).or_default();
             *added += 1;
             if self.job_counts.get(id.index()).unwrap_or(&0) + *added > max {
-                return Err(Rejected::Full(format!("queue {:?} allows {max} unfinished jobs at once", queue.name)));
+                return Err(Rejected::Full(format!(
+                    "queue {:?} allows {max} unfinished jobs at once",
+                    queue.name
+                )));
             }
         }
         Ok(())
@@ -201,7 +209,9 @@ impl Cell {
         let conflict = |cause: &str| Err(Rejected::Conflict(format!("job {} {cause}", job.id)));
         let mut services = target.stages(job).filter(|id| job.stage(id.stage).spec.rules.is_service());
         let id = match (services.next(), services.next()) {
-            (None, _) => return conflict("is not a service: only tasks with `restart = \"always\"` can be scaled"),
+            (None, _) => {
+                return conflict("is not a service: only tasks with `restart = \"always\"` can be scaled");
+            }
             (_, Some(_)) => return conflict("has several services; name one as ID.STAGE"),
             _ if job.gang => return conflict("is a gang, whose size is fixed"),
             _ if job.is_cancelled => return conflict("has been cancelled"),
@@ -210,7 +220,11 @@ impl Cell {
         let stage = job.stage(id.stage);
         let items = stage.spec.program.each.len();
         require!(target.task.is_none(), "target", "a single task cannot be scaled");
-        require!(count <= MAX_TASKS_PER_STAGE, "count", "{count} is over the limit of {MAX_TASKS_PER_STAGE} tasks");
+        require!(
+            count <= MAX_TASKS_PER_STAGE,
+            "count",
+            "{count} is over the limit of {MAX_TASKS_PER_STAGE} tasks"
+        );
         require!(items == 0 || count as usize <= items, "count", "the job's `each` has only {items} items");
 
         // A task that is still stopping from an earlier scale-down is requeued when it has.
@@ -231,7 +245,8 @@ impl Cell {
 
     fn unfinished(&self, id: JobId) -> Result<&Job, Rejected> {
         let is_past = (1..=self.state.issued.job).contains(&id.0);
-        let missing = || if is_past { Rejected::Conflict(format!("job {id} has finished")) } else { no_such_job(id) };
+        let missing =
+            || if is_past { Rejected::Conflict(format!("job {id} has finished")) } else { no_such_job(id) };
         self.state.job(id).ok_or_else(missing)
     }
 }
@@ -242,7 +257,11 @@ pub(super) fn no_such_job(id: JobId) -> Rejected {
 
 fn admit_stage(stage: &mut StageSpec, queue: &Queue) -> Result<(), Invalid> {
     let name = &queue.name;
-    require!(stage.rules.preemptible || queue.allow_unpreemptible, "preemptible", "queue {name:?} forbids false");
+    require!(
+        stage.rules.preemptible || queue.allow_unpreemptible,
+        "preemptible",
+        "queue {name:?} forbids false"
+    );
     if let Some(max) = queue.max_time {
         let limit = stage.rules.time_limit.get_or_insert(max);
         require!(*limit <= max, "time_limit", "queue {name:?} allows at most {max}");

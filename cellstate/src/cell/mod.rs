@@ -122,7 +122,8 @@ impl Cell {
 
     fn rebuild_indexes(&mut self) {
         let room = &self.state.room;
-        self.node_versions = vec![[NodeVersion { version: self.state.version, placer: None }; 2]; room.node_slots()];
+        self.node_versions =
+            vec![[NodeVersion { version: self.state.version, placer: None }; 2]; room.node_slots()];
         for id in (0..room.node_slots()).map(NodeId::from_index) {
             let node = room.node(id);
             match node.status.presence {
@@ -132,7 +133,8 @@ impl Cell {
             self.timers.extend(node.status.set_aside_until.map(|until| (until, Timer::SetAside(id))));
         }
         let accounts = room.ledger.accounts().iter().zip((0..).map(AccountId));
-        self.account_ids = accounts.map(|(account, id)| ((account.queue, account.user.clone()), id)).collect();
+        self.account_ids =
+            accounts.map(|(account, id)| ((account.queue, account.user.clone()), id)).collect();
         let slots = self.state.attempts.slots().iter().zip(0..);
         self.vacant_slots = slots.filter(|(attempt, _)| attempt.is_none()).map(|(_, slot)| slot).collect();
 
@@ -169,7 +171,10 @@ impl Cell {
 
     /// Moves the time on, never back, and does what has fallen due.
     pub fn advance(&mut self, now: Time) {
-        assert!(self.unsealed.is_empty() || now <= self.now(), "a batch has one time, so seal before advancing");
+        assert!(
+            self.unsealed.is_empty() || now <= self.now(),
+            "a batch has one time, so seal before advancing"
+        );
         self.state.time = now.max(self.now());
         while let Some(&(due, timer)) = self.timers.first()
             && due <= self.now()
@@ -200,7 +205,8 @@ impl Cell {
             return None;
         }
         let changes = std::mem::take(&mut self.unsealed);
-        let batch = Arc::new(Batch { from: self.state.version.minus(changes.len()), at: self.now(), changes });
+        let batch =
+            Arc::new(Batch { from: self.state.version.minus(changes.len()), at: self.now(), changes });
         self.log.push(batch.clone());
         Some((batch, std::mem::take(&mut self.news)))
     }
@@ -221,7 +227,10 @@ impl Cell {
         let stranded = self.state.jobs().filter(|job| layout.queue(job.queue).scheduler.is_none());
         if let Some(job) = stranded.min_by_key(|job| job.id) {
             let place = format!("queue {:?}", layout.queue(job.queue).name);
-            let cause = format!("job {} is unfinished in it, so it must stay a leaf; set `stopped` to empty it", job.id);
+            let cause = format!(
+                "job {} is unfinished in it, so it must stay a leaf; set `stopped` to empty it",
+                job.id
+            );
             return Err(Invalid::new(place, cause));
         }
         self.standing.clear();
@@ -233,7 +242,8 @@ impl Cell {
     pub fn set_rule(&mut self, mut rule: Box<dyn SpanRule>) {
         let room = &self.state.room;
         room.nodes().for_each(|(id, node)| rule.described(id, &node.spec));
-        let placed = self.state.attempts().filter(|attempt| !attempt.is_queued).map(|attempt| &attempt.charge);
+        let placed =
+            self.state.attempts().filter(|attempt| !attempt.is_queued).map(|attempt| &attempt.charge);
         for charge in placed.chain(self.state.occupants.values()) {
             rule.charged(room.shape(charge.shape), charge.node, 1);
         }
@@ -310,7 +320,11 @@ impl Cell {
         self.account_ids.get(&key).copied().unwrap_or_else(|| {
             let id = AccountId::from_index(self.account_ids.len());
             self.account_ids.insert(key, id);
-            self.emit(Change::AccountOpened(Box::new(Account { queue, user: user.clone(), used: Default::default() })));
+            self.emit(Change::AccountOpened(Box::new(Account {
+                queue,
+                user: user.clone(),
+                used: Default::default(),
+            })));
             id
         })
     }

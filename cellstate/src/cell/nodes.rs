@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::{Cell, NodeVersion, Rejected, Timer};
 use crate::limits::{MAX_CELL_TOTAL, MAX_NAMED_KINDS, MAX_NODES};
 use crate::{
-    Admission, Attempt, Change, Exit, JobId, NodeId, NodeSpec, NodeStatus, OccupantId, OnDisconnect, Presence, Rules,
-    Shape, Span, StopReason, did_you_mean,
+    Admission, Attempt, Change, Exit, JobId, NodeId, NodeSpec, NodeStatus, OccupantId, OnDisconnect,
+    Presence, Rules, Shape, Span, StopReason, did_you_mean,
 };
 
 /// A node is set aside once tasks of this many jobs have failed on it and then succeeded elsewhere.
@@ -16,7 +16,8 @@ const SET_ASIDE_FOR: Span = Span::from_secs(300);
 impl Cell {
     pub fn node_id(&self, name: &str) -> Result<NodeId, Rejected> {
         self.node_ids.get(name).copied().ok_or_else(|| {
-            let hint = did_you_mean(name, self.state.room.nodes().take(1000).map(|(_, node)| &*node.spec.name));
+            let hint =
+                did_you_mean(name, self.state.room.nodes().take(1000).map(|(_, node)| &*node.spec.name));
             Rejected::NotFound(format!("there is no node {name:?}{hint}"))
         })
     }
@@ -25,17 +26,26 @@ impl Cell {
     pub fn join(&mut self, spec: NodeSpec) -> Result<NodeId, Rejected> {
         spec.validate().map_err(|fault| fault.within(format_args!("node {:?}", spec.name)))?;
         let room = &self.state.room;
-        let new_kinds = spec.capacity.named().iter().filter(|(name, _)| room.named_kinds().all(|own| own != name));
+        let new_kinds =
+            spec.capacity.named().iter().filter(|(name, _)| room.named_kinds().all(|own| own != name));
         if room.named_kinds().count() + new_kinds.count() > MAX_NAMED_KINDS {
-            return Err(Rejected::Full(format!("the cell may have {MAX_NAMED_KINDS} kinds of named resource")));
+            return Err(Rejected::Full(format!(
+                "the cell may have {MAX_NAMED_KINDS} kinds of named resource"
+            )));
         }
-        if let Some((resource, _)) = spec.capacity.iter().find(|(kind, _)| room.ledger.capacity().get(kind) > MAX_CELL_TOTAL) {
+        if let Some((resource, _)) =
+            spec.capacity.iter().find(|(kind, _)| room.ledger.capacity().get(kind) > MAX_CELL_TOTAL)
+        {
             return Err(Rejected::Full(format!("the cell has as much {resource} as it can count")));
         }
         let (node, status) = match self.node_ids.get(&spec.name) {
             Some(node) => (*node, room.node(*node).status),
-            None if self.node_ids.len() >= MAX_NODES => return Err(Rejected::Full(format!("the cell has {MAX_NODES} nodes"))),
-            None => (self.vacant_nodes.pop().unwrap_or(NodeId::from_index(room.node_slots())), NodeStatus::ABSENT),
+            None if self.node_ids.len() >= MAX_NODES => {
+                return Err(Rejected::Full(format!("the cell has {MAX_NODES} nodes")));
+            }
+            None => {
+                (self.vacant_nodes.pop().unwrap_or(NodeId::from_index(room.node_slots())), NodeStatus::ABSENT)
+            }
         };
         self.node_ids.insert(spec.name.clone(), node);
         self.set_node(node, Arc::new(spec), NodeStatus { presence: Presence::Connected, ..status });
@@ -169,7 +179,11 @@ impl Cell {
     }
 
     /// Oldest first, so that the order does not depend on the history of the node's list.
-    fn select_attempts(&self, node: NodeId, wanted: impl Fn(&Attempt, &Rules) -> bool) -> Vec<crate::AttemptId> {
+    fn select_attempts(
+        &self,
+        node: NodeId,
+        wanted: impl Fn(&Attempt, &Rules) -> bool,
+    ) -> Vec<crate::AttemptId> {
         let rules = |attempt: &Attempt| &self.job(attempt.task.job).stage(attempt.task.stage).spec.rules;
         let attempts = self.state.attempts_on(node).filter(|attempt| wanted(attempt, rules(attempt)));
         let mut ids: Vec<_> = attempts.map(|attempt| attempt.id).collect();

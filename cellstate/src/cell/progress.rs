@@ -33,7 +33,9 @@ impl Cell {
                 continue;
             }
             let parents = || stage.spec.after.iter().map(|index| (*index, job.stage(*index)));
-            if let Some((index, _)) = parents().find(|(_, parent)| parent.is_quiet() && !parent.aborted().is_empty()) {
+            if let Some((index, _)) =
+                parents().find(|(_, parent)| parent.is_quiet() && !parent.aborted().is_empty())
+            {
                 has_aborted |= self.abort(stage_id, stage.waiting.clone(), Abort::ParentStage(index));
             } else if job.awaited.is_empty() && parents().all(|(_, parent)| parent.is_quiet()) {
                 self.emit(Change::StageOpened(stage_id));
@@ -45,7 +47,10 @@ impl Cell {
     /// Once a broken gang has wholly stopped, all of it runs again or none of it does.
     fn regroup_gang(&mut self, id: JobId) {
         let job = self.job(id);
-        if !job.gang || job.stages.iter().any(|stage| !stage.live.is_empty()) || job.stages.iter().all(Stage::is_quiet) {
+        if !job.gang
+            || job.stages.iter().any(|stage| !stage.live.is_empty())
+            || job.stages.iter().all(Stage::is_quiet)
+        {
             return;
         }
         if job.stages.iter().any(|stage| !stage.aborted().is_empty()) {

@@ -27,7 +27,9 @@ impl Cell {
         }
         for stage in self.job(id).stage_ids() {
             let is_target = target.stage.is_none_or(|index| index == stage.stage);
-            self.revive(stage, &ALL_TASKS, |abort| matches!(abort, Abort::ParentStage(_) | Abort::ParentJob(_)));
+            self.revive(stage, &ALL_TASKS, |abort| {
+                matches!(abort, Abort::ParentStage(_) | Abort::ParentJob(_))
+            });
             if is_target {
                 self.revive(stage, &target.tasks(), |_| true);
             }
@@ -56,7 +58,8 @@ impl Cell {
     fn check_retry(&self, job: &Job, target: Target, archive: &Archive) -> Result<(), Rejected> {
         let conflict = |cause: String| Err(Rejected::Conflict(format!("job {}: {cause}", job.id)));
         let has_failed = |parent: &&JobId| {
-            let has_succeeded = archive.get(parent).is_some_and(|job| job.final_state() == WorkState::Succeeded);
+            let has_succeeded =
+                archive.get(parent).is_some_and(|job| job.final_state() == WorkState::Succeeded);
             self.state.job(**parent).is_none() && !has_succeeded
         };
         if let Some(parent) = job.awaited.iter().find(has_failed) {
@@ -70,9 +73,10 @@ impl Cell {
         let aborts: Vec<_> = aborted.filter(|(_, tasks)| !tasks.slice(&target.tasks()).is_empty()).collect();
         match aborts[..] {
             [] => conflict("nothing there has failed or been cancelled".into()),
-            [(Abort::ParentStage(parent), _)] if target.stage.is_some() => {
-                conflict(format!("stage {:?} must succeed first; retry that one", job.stage(*parent).spec.name))
-            }
+            [(Abort::ParentStage(parent), _)] if target.stage.is_some() => conflict(format!(
+                "stage {:?} must succeed first; retry that one",
+                job.stage(*parent).spec.name
+            )),
             _ => Ok(()),
         }
     }
@@ -80,7 +84,8 @@ impl Cell {
     /// Brings back a finished job if it was aborted only because a parent was, and says whether it was.
     pub(super) fn revive_dependent(&mut self, job: &Job) -> bool {
         let is_parents = |abort| matches!(abort, Abort::ParentJob(_));
-        let is_dependent = job.stages.iter().flat_map(|stage| stage.aborted()).any(|(abort, _)| is_parents(*abort));
+        let is_dependent =
+            job.stages.iter().flat_map(|stage| stage.aborted()).any(|(abort, _)| is_parents(*abort));
         if !is_dependent || self.state.layout().queue(job.queue).scheduler.is_none() {
             return false;
         }
@@ -91,7 +96,9 @@ impl Cell {
 
     fn revive(&mut self, stage: StageId, within: &std::ops::Range<u32>, wanted: impl Fn(Abort) -> bool) {
         let mut tasks = TaskSet::default();
-        for (_, aborted) in self.job(stage.job).stage(stage.stage).aborted().iter().filter(|(abort, _)| wanted(*abort)) {
+        for (_, aborted) in
+            self.job(stage.job).stage(stage.stage).aborted().iter().filter(|(abort, _)| wanted(*abort))
+        {
             tasks.insert_all(&aborted.slice(within));
         }
         if !tasks.is_empty() {

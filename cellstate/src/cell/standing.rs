@@ -24,10 +24,14 @@ impl Cell {
     pub(super) fn post_standing_claims(&mut self, by: ThreadId, claims: &[StandingClaim]) {
         self.standing.retain(|list| list.by != by);
         let is_allowed = |claim: &&StandingClaim| {
-            let is_served = self.state.job(claim.stage.job).is_some_and(|job| !job.gang && self.serves(by.scheduler, job));
+            let is_served = self
+                .state
+                .job(claim.stage.job)
+                .is_some_and(|job| !job.gang && self.serves(by.scheduler, job));
             is_served && claim.tasks > 0 && self.state.stage(claim.stage).is_some()
         };
-        let claims: VecDeque<_> = claims.iter().take(MAX_STANDING_CLAIMS).filter(is_allowed).cloned().collect();
+        let claims: VecDeque<_> =
+            claims.iter().take(MAX_STANDING_CLAIMS).filter(is_allowed).cloned().collect();
         if !claims.is_empty() {
             let at = self.standing.partition_point(|list| list.by < by);
             self.standing.insert(at, List { by, claims });
@@ -62,18 +66,28 @@ impl Cell {
         let room = &self.state.room;
         let waiting = |(position, claim): (usize, &'_ StandingClaim)| {
             let job = self.state.job(claim.stage.job).filter(|job| job.ready_tasks(claim.stage.stage) > 0)?;
-            Some((position, job, claim.stage.stage, claim.nodes.as_ref().is_none_or(|nodes| nodes.binary_search(&node).is_ok())))
+            Some((
+                position,
+                job,
+                claim.stage.stage,
+                claim.nodes.as_ref().is_none_or(|nodes| nodes.binary_search(&node).is_ok()),
+            ))
         };
         let first_fit = |(at, list): (usize, &List)| {
             let mut few = list.claims.iter().enumerate().filter_map(waiting).take(LOOKAHEAD);
             few.find_map(|(position, job, index, is_accepted)| {
                 let (stage, ask) = (job.stage(index), job.ask(index, self.now()));
-                let is_wanted = is_accepted && !stage.suspects().contains(&node) && room.within_limits(&ask).is_ok();
+                let is_wanted =
+                    is_accepted && !stage.suspects().contains(&node) && room.within_limits(&ask).is_ok();
                 let charge = room.admits(&ask, node).ok().filter(|_| is_wanted)?;
-                Some((job.queue, (at, position, Grant { ask, task: stage.waiting.first()?, charge, original: None })))
+                Some((
+                    job.queue,
+                    (at, position, Grant { ask, task: stage.waiting.first()?, charge, original: None }),
+                ))
             })
         };
-        let fitting = self.standing.iter().enumerate().filter_map(first_fit).filter(|_| self.vacant_slot_count() > 0);
+        let fitting =
+            self.standing.iter().enumerate().filter_map(first_fit).filter(|_| self.vacant_slot_count() > 0);
         fitting.min_by(|a, b| room.ledger.compare(a.0, b.0)).map(|(_, found)| found)
     }
 }

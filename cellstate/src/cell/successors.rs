@@ -10,7 +10,9 @@ use rustc_hash::FxHashMap;
 
 use super::Cell;
 use super::commit::Grant;
-use crate::{Attempt, AttemptId, Change, Exit, NodeId, NodeState, Placement, Report, Span, StageId, Start, Time};
+use crate::{
+    Attempt, AttemptId, Change, Exit, NodeId, NodeState, Placement, Report, Span, StageId, Start, Time,
+};
 
 /// Tasks that take longer gain too little.
 const SHORT_TASK: Span = Span::from_millis(100);
@@ -49,7 +51,10 @@ impl Paces {
     }
 
     fn learn(&mut self, stage: StageId, run_time: Span) {
-        let pace = self.stages.entry(stage).or_insert_with(|| Pace { mean: run_time, turn_began: Default::default() });
+        let pace = self
+            .stages
+            .entry(stage)
+            .or_insert_with(|| Pace { mean: run_time, turn_began: Default::default() });
         pace.mean.0 += (run_time.0 - pace.mean.0) / 4;
     }
 }
@@ -65,8 +70,12 @@ impl Cell {
             self.paces.due.insert((charge.node, stage));
         }
         self.end(id, report);
-        let follows = |next: &&Attempt| next.is_queued && (next.task.stage_id(), next.charge.node) == (stage, charge.node);
-        if let Some(next) = successor.and_then(|id| self.state.attempt(id)).filter(follows).filter(|_| !is_queued) {
+        let follows = |next: &&Attempt| {
+            next.is_queued && (next.task.stage_id(), next.charge.node) == (stage, charge.node)
+        };
+        if let Some(next) =
+            successor.and_then(|id| self.state.attempt(id)).filter(follows).filter(|_| !is_queued)
+        {
             let ask = self.job(task.job).ask(task.stage, self.now());
             self.emit(Change::Promoted(Placement {
                 attempt: next.id,
@@ -82,12 +91,18 @@ impl Cell {
 
     pub(super) fn queue_successors(&mut self) {
         while let Some((node, stage)) = self.paces.due.pop_first() {
-            let Some((Attempt { charge, scheduler, .. }, wanted)) = self.wanted_successors(node, stage) else { continue };
+            let Some((Attempt { charge, scheduler, .. }, wanted)) = self.wanted_successors(node, stage)
+            else {
+                continue;
+            };
             for _ in 0..wanted.min(self.vacant_slot_count()) {
                 let job = self.job(stage.job);
                 let tasks = job.stage(stage.stage);
                 // A retry goes through a scheduler, which keeps it off the node where it failed.
-                let Some(task) = tasks.waiting.first().filter(|task| tasks.record(*task).failed_on.is_none()) else { break };
+                let Some(task) = tasks.waiting.first().filter(|task| tasks.record(*task).failed_on.is_none())
+                else {
+                    break;
+                };
                 let grant = Grant { ask: job.ask(stage.stage, self.now()), task, charge, original: None };
                 let placement = self.new_placement(grant, scheduler, Start::Queued);
                 self.emit(Change::Placed(placement));
@@ -100,18 +115,24 @@ impl Cell {
         let pace = self.paces.stages.get(&id).filter(|pace| pace.mean < SHORT_TASK)?;
         let job = self.state.job(id.job)?;
         let stage = job.stage(id.stage);
-        let has_turn = self.state.ready_stages == 1 || pace.turn_began.get(&node).is_some_and(|began| self.now() < *began + TURN);
+        let has_turn = self.state.ready_stages == 1
+            || pace.turn_began.get(&node).is_some_and(|began| self.now() < *began + TURN);
         let is_ready = self.state.room.node(node).status.state() == NodeState::Ready;
         if !has_turn || !is_ready || job.gang || stage.spec.rules.is_service() {
             return None;
         }
-        let here = || self.state.attempts_on(node).filter(|attempt| attempt.task.stage_id() == id && attempt.stop.is_none());
+        let here = || {
+            self.state
+                .attempts_on(node)
+                .filter(|attempt| attempt.task.stage_id() == id && attempt.stop.is_none())
+        };
         let predecessor = here().find(|attempt| !attempt.is_queued)?;
         let queued = here().filter(|attempt| attempt.is_queued).count();
         let running = here().count() - queued;
         // No more than this node's part of what is left, so that the others do not run dry first.
         let fair_part = (stage.waiting.len() + stage.queued).div_ceil(stage.running.max(1));
-        let depth = (QUEUED_WORK.0 / pace.mean.0.max(1)).clamp(1, MOST_PER_RUNNING_TASK).min(fair_part.into());
+        let depth =
+            (QUEUED_WORK.0 / pace.mean.0.max(1)).clamp(1, MOST_PER_RUNNING_TASK).min(fair_part.into());
         let target = running * depth as usize;
         // Topping up only at half makes the batches, and so the syncs, fewer.
         (queued <= target / 2).then(|| (predecessor.clone(), target - queued))

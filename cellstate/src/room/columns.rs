@@ -109,13 +109,21 @@ impl Columns {
 
     /// The columns that a demand must be compared with. What is not asked for is not tested, even if overfull.
     #[inline]
-    fn test<'a>(&'a self, demand: &'a Amounts, block: usize, mut go_on: impl FnMut(Kind<'a>, &Column, i64) -> bool) {
+    fn test<'a>(
+        &'a self,
+        demand: &'a Amounts,
+        block: usize,
+        mut go_on: impl FnMut(Kind<'a>, &Column, i64) -> bool,
+    ) {
         let Block { cpu, memory, gpu } = &self.blocks[block];
         let mut test = |kind, column, asked| asked == 0 || go_on(kind, column, asked);
         let _ = test(Kind::Cpu, cpu, demand.cpu.0)
             && test(Kind::Memory, memory, demand.memory.0)
             && test(Kind::Gpu, gpu, demand.gpu.0)
-            && demand.named().iter().all(|(name, count)| test(Kind::Named(name), self.named_column(name, block), *count));
+            && demand
+                .named()
+                .iter()
+                .all(|(name, count)| test(Kind::Named(name), self.named_column(name, block), *count));
     }
 
     /// The open nodes of a block that have room for `demand`.

@@ -108,7 +108,8 @@ impl Room {
         let shape = self.shape(need.shape);
         let demand = shape.demand.clone();
         let outlook = |node: &NodeId| {
-            let most_tasks = shape.max_per_node.map_or(u32::MAX, |max| max.saturating_sub(self.count(need.shape, *node)));
+            let most_tasks =
+                shape.max_per_node.map_or(u32::MAX, |max| max.saturating_sub(self.count(need.shape, *node)));
             let (mut amounts, gpus) = (self.free(*node), self.node(*node).gpus.clone());
             amounts.gpu = Milli(gpus.usable_for(demand.gpu));
             (Spare { node: *node, amounts, most_tasks }, gpus)
@@ -131,8 +132,10 @@ impl Room {
             spare.most_tasks = spare.most_tasks.saturating_add((charge.shape == need.shape).into());
             slots += spare.slots(&demand);
         }
-        let spare = outlooks.into_iter().map(|(spare, _)| spare).filter(|spare| spare.slots(&demand) > 0).collect();
+        let spare =
+            outlooks.into_iter().map(|(spare, _)| spare).filter(|spare| spare.slots(&demand) > 0).collect();
         let Need { stage, account, tasks, preempts, .. } = *need;
-        Some(Hold { stage, account, tasks, start, preempts, demand, spare, slots }).filter(|hold| !hold.is_broken())
+        Some(Hold { stage, account, tasks, start, preempts, demand, spare, slots })
+            .filter(|hold| !hold.is_broken())
     }
 }

@@ -90,7 +90,8 @@ impl Ledger {
             if queue_a.parent == queue_b.parent {
                 return (a, b);
             }
-            let (deeper, queue) = if queue_a.depth >= queue_b.depth { (&mut a, queue_a) } else { (&mut b, queue_b) };
+            let (deeper, queue) =
+                if queue_a.depth >= queue_b.depth { (&mut a, queue_a) } else { (&mut b, queue_b) };
             *deeper = queue.parent.expect("only the root has no parent, and it is never the deeper");
         }
     }
@@ -123,13 +124,15 @@ impl Ledger {
     /// Whether `demand` would be within the limits if nothing were running.
     pub fn ever_within_limits(&self, account: AccountId, demand: &Amounts) -> Result<(), Refusal> {
         let (leaf, nothing) = (self.account(account).queue, Amounts::default());
-        let exceeded = |limit: &Option<crate::Bound>| limit.as_ref()?.first_exceeded(&nothing, demand, &self.capacity);
+        let exceeded =
+            |limit: &Option<crate::Bound>| limit.as_ref()?.first_exceeded(&nothing, demand, &self.capacity);
         for (id, queue) in self.layout.ancestry(leaf) {
             if let Some(resource) = exceeded(&queue.limit) {
                 return Err(Refusal::QueueLimit { queue: id, resource });
             }
         }
-        exceeded(&self.layout.queue(leaf).user_limit).map_or(Ok(()), |resource| Err(Refusal::UserLimit { resource }))
+        exceeded(&self.layout.queue(leaf).user_limit)
+            .map_or(Ok(()), |resource| Err(Refusal::UserLimit { resource }))
     }
 
     pub(crate) fn configure(&mut self, layout: Arc<Layout>) {

@@ -20,7 +20,9 @@ pub(crate) use self::hold::Need;
 pub use self::ledger::{Account, Ledger, Standing};
 pub use self::node::{Admission, Devices, Node, NodeState, NodeStatus, Presence};
 pub use self::rule::SpanRule;
-use crate::{AccountId, Amounts, Bytes, Milli, Name, NodeId, NodeSpec, Refusal, Shape, ShapeId, StageId, Time};
+use crate::{
+    AccountId, Amounts, Bytes, Milli, Name, NodeId, NodeSpec, Refusal, Shape, ShapeId, StageId, Time,
+};
 
 /// What a waiting task asks of any node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -148,7 +150,9 @@ impl Room {
     pub fn could_hold(&self, id: ShapeId, node: NodeId) -> Result<u32, Refusal> {
         self.eligible(id, node)?;
         let (shape, mut capacity) = (self.shape(id), self.node(node).spec.capacity.clone());
-        if let Some((resource, asked)) = shape.demand.iter().find(|(resource, asked)| *asked > capacity.get(resource)) {
+        if let Some((resource, asked)) =
+            shape.demand.iter().find(|(resource, asked)| *asked > capacity.get(resource))
+        {
             return Err(Refusal::Short { missing: asked - capacity.get(&resource), resource });
         }
         let piece = shape.demand.gpu.0.clamp(1, Milli::ONE.0);
@@ -216,7 +220,8 @@ impl Room {
     #[inline]
     fn binding_holds(&self, ask: &Ask) -> impl Iterator<Item = &Hold> {
         let queue_of = |account| self.ledger.account(account).queue;
-        let is_needier = move |hold: &Hold| self.ledger.compare(queue_of(ask.account), queue_of(hold.account)).is_lt();
+        let is_needier =
+            move |hold: &Hold| self.ledger.compare(queue_of(ask.account), queue_of(hold.account)).is_lt();
         (self.holds.iter().take_while(|hold| hold.stage.job != ask.stage.job))
             .filter(move |hold| hold.outlasted_by(ask.sure_end) && (hold.preempts || !is_needier(hold)))
     }

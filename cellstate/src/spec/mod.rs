@@ -12,7 +12,9 @@ pub use queue::{QueueSpec, Quota};
 pub use request::{After, Count, JobRequest, OneOf, Text};
 pub use validate::validate_jobs;
 
-use crate::limits::{MAX_CPU, MAX_GPUS_PER_NODE, MAX_MEMORY, MAX_NAME_BYTES, MAX_NAMED_COUNT, MAX_NAMED_KINDS};
+use crate::limits::{
+    MAX_CPU, MAX_GPUS_PER_NODE, MAX_MEMORY, MAX_NAME_BYTES, MAX_NAMED_COUNT, MAX_NAMED_KINDS,
+};
 use crate::{Amounts, Milli, Resource};
 
 /// A description that cannot be accepted: where the fault is, and what it is.
@@ -60,7 +62,11 @@ pub fn check_name(place: &str, name: &str, extra: &str) -> Result<(), Invalid> {
     require!(name.len() <= MAX_NAME_BYTES, place, "is longer than {MAX_NAME_BYTES} bytes");
     require!(!name.starts_with('.'), place, "{name:?} starts with a dot");
     let allowed = |c: char| c.is_alphanumeric() || "-_".contains(c) || extra.contains(c);
-    require!(name.chars().all(allowed), place, "{name:?} may hold only letters, digits and any of `-_{extra}`");
+    require!(
+        name.chars().all(allowed),
+        place,
+        "{name:?} may hold only letters, digits and any of `-_{extra}`"
+    );
     Ok(())
 }
 
@@ -78,7 +84,13 @@ fn check_amounts(amounts: &Amounts) -> Result<(), Invalid> {
             }
         };
         require!(amount > 0, &resource, "{} is negative", resource.show(amount));
-        require!(amount <= limit, &resource, "{} is over the limit of {}", resource.show(amount), resource.show(limit));
+        require!(
+            amount <= limit,
+            &resource,
+            "{} is over the limit of {}",
+            resource.show(amount),
+            resource.show(limit)
+        );
     }
     Ok(())
 }

@@ -55,7 +55,9 @@ impl<'de> de::Visitor<'de> for QuotaVisitor {
     type Value = Quota;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a percentage from \"0%\" to \"100%\", or amounts such as { cpu = 100, memory = \"1Ti\" }")
+        f.write_str(
+            "a percentage from \"0%\" to \"100%\", or amounts such as { cpu = 100, memory = \"1Ti\" }",
+        )
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Quota, E> {
@@ -73,7 +75,12 @@ impl<'de> de::Visitor<'de> for QuotaVisitor {
                 Resource::Cpu | Resource::Gpu => map.next_value::<Milli>()?.0,
                 Resource::Memory => map.next_value::<Bytes>()?.0,
                 // Any other name is a named resource, so a slip here would silently limit nothing.
-                Resource::Named(_) if matches!(&*name.to_lowercase(), "cpu" | "cpus" | "mem" | "memory" | "gpu" | "gpus") => {
+                Resource::Named(_)
+                    if matches!(
+                        &*name.to_lowercase(),
+                        "cpu" | "cpus" | "mem" | "memory" | "gpu" | "gpus"
+                    ) =>
+                {
                     return Err(de::Error::unknown_field(&name, &["cpu", "memory", "gpu"]));
                 }
                 Resource::Named(_) => map.next_value::<Count>()?.0,

@@ -95,7 +95,9 @@ impl FromStr for Count {
         let is_fraction = text.parse::<Milli>().is_ok_and(|_| text.contains(['.', 'm']));
         match text.parse::<Bytes>() {
             Ok(bytes) if !is_fraction => Ok(Self(bytes.0)),
-            _ => Err(format!("{text:?} is not a count; write a whole number from 0, or a size such as \"10Gi\"")),
+            _ => Err(format!(
+                "{text:?} is not a count; write a whole number from 0, or a size such as \"10Gi\""
+            )),
         }
     }
 }
@@ -122,8 +124,8 @@ impl<'de> Deserialize<'de> for Count {
 
 impl<'de> Deserialize<'de> for Text {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let visitor = Texts { list: false };
-        Ok(deserializer.deserialize_any(visitor)?.0.swap_remove(0))
+        // Asking for a string makes YAML hand over `no` and `010` as they were written.
+        Ok(deserializer.deserialize_string(Texts { list: false })?.0.swap_remove(0))
     }
 }
 

@@ -45,7 +45,11 @@ fn validate_job(mut request: JobRequest, siblings: &Names) -> Result<JobSpec, In
         None => vec![validate_tasks(request, StageSpec::MAIN.into(), Vec::new())?],
     };
     if gang {
-        require!(stages.iter().all(|stage| stage.after.is_empty()), "gang", "cannot go with a stage's `after`");
+        require!(
+            stages.iter().all(|stage| stage.after.is_empty()),
+            "gang",
+            "cannot go with a stage's `after`"
+        );
         require!(stages.iter().all(|stage| !stage.rules.speculate), "gang", "cannot go with `speculate`");
         let tasks: u64 = stages.iter().map(|stage| u64::from(stage.count)).sum();
         require!(tasks <= MAX_GANG_TASKS, "gang", "has more than {MAX_GANG_TASKS} tasks");
@@ -59,16 +63,20 @@ fn validate_stages(requests: Vec<JobRequest>, job: &JobRequest) -> Result<Vec<St
     let names = Names::of(&requests);
     let mut stages = Vec::with_capacity(requests.len());
     for (position, request) in requests.into_iter().enumerate() {
-        let place = || names.at(position).map_or(format!("stage {}", position + 1), |name| format!("stage {name:?}"));
+        let place =
+            || names.at(position).map_or(format!("stage {}", position + 1), |name| format!("stage {name:?}"));
         stages.push(validate_stage(request, job, &names).map_err(|fault| fault.within(place()))?);
     }
     for stage in &stages {
-        if let Some(service) = stage.after.iter().map(|at| &stages[at.index()]).find(|s| s.rules.is_service()) {
+        if let Some(service) = stage.after.iter().map(|at| &stages[at.index()]).find(|s| s.rules.is_service())
+        {
             let cause = format!("stage {:?} is a service, which never ends", service.name);
             return Err(Invalid::new("after", cause).within(format_args!("stage {:?}", stage.name)));
         }
     }
-    names.refuse_cycles(stages.iter().map(|stage| stage.after.iter().map(|at| at.index()).collect()).collect())?;
+    names.refuse_cycles(
+        stages.iter().map(|stage| stage.after.iter().map(|at| at.index()).collect()).collect(),
+    )?;
     Ok(stages)
 }
 
@@ -102,7 +110,11 @@ fn validate_tasks(request: JobRequest, name: Name, after: Vec<StageIndex>) -> Re
         None => ("count", request.count.unwrap_or(1)),
     };
     require!(count > 0, key, "gives no task");
-    require!(count <= MAX_TASKS_PER_STAGE.into(), key, "{count} is over the limit of {MAX_TASKS_PER_STAGE} tasks");
+    require!(
+        count <= MAX_TASKS_PER_STAGE.into(),
+        key,
+        "{count} is over the limit of {MAX_TASKS_PER_STAGE} tasks"
+    );
     let program = Arc::new(validate_program(request)?);
     Ok(StageSpec { name, count: count as u32, after, shape: Arc::new(shape), rules, program })
 }
@@ -127,8 +139,14 @@ fn validate_shape(request: &JobRequest) -> Result<Shape, Invalid> {
     let mut shape = Shape { demand, max_per_node: request.max_per_node, ..Shape::default() };
     for (key, values) in request.selector.iter().flatten() {
         check_name("selector", key, "./")?;
-        require!((1..=MAX_LABELS).contains(&values.0.len()), "selector", "`{key}` needs 1 to {MAX_LABELS} values");
-        shape.selector.push((key.as_str().into(), values.0.iter().map(|value| value.0.as_str().into()).collect()));
+        require!(
+            (1..=MAX_LABELS).contains(&values.0.len()),
+            "selector",
+            "`{key}` needs 1 to {MAX_LABELS} values"
+        );
+        shape
+            .selector
+            .push((key.as_str().into(), values.0.iter().map(|value| value.0.as_str().into()).collect()));
     }
     shape.tolerate = request.tolerate.iter().flatten().map(|taint| taint.as_str().into()).collect();
     require!(shape.selector.len() <= MAX_LABELS, "selector", "has more than {MAX_LABELS} keys");
@@ -162,7 +180,11 @@ fn validate_program(request: JobRequest) -> Result<Program, Invalid> {
     };
     require!(program.command.first().is_some_and(|name| !name.is_empty()), "command", "names no program");
     let has_placeholder = program.command.iter().any(|argument| argument.contains(Program::PLACEHOLDER));
-    require!(program.each.is_empty() || has_placeholder, "each", "the command has no `{{}}` to put an item in");
+    require!(
+        program.each.is_empty() || has_placeholder,
+        "each",
+        "the command has no `{{}}` to put an item in"
+    );
     for key in program.env.keys() {
         require!(!key.is_empty() && !key.contains('='), "env", "{key:?} is not a variable's name");
     }
@@ -230,8 +252,12 @@ impl Names {
                 match unvisited_parents[current].pop() {
                     Some(parent) if on_path[parent] => {
                         let cycle = path.iter().skip_while(|at| **at != parent).take(20).chain([&parent]);
-                        let names: Vec<_> = cycle.map(|at| format!("{:?}", self.at(*at).unwrap_or(""))).collect();
-                        return Err(Invalid::new("after", format_args!("a cycle: {}", names.join(" waits for "))));
+                        let names: Vec<_> =
+                            cycle.map(|at| format!("{:?}", self.at(*at).unwrap_or(""))).collect();
+                        return Err(Invalid::new(
+                            "after",
+                            format_args!("a cycle: {}", names.join(" waits for ")),
+                        ));
                     }
                     Some(parent) => path.push(parent),
                     None => {

@@ -33,7 +33,9 @@ impl Child {
         let ledger = round.state().room().ledger();
         match self {
             Self::Queue(queue) => ledger.standing(queue),
-            Self::User(user) => Standing::Over(ledger.account(user).used.dominant_share(ledger.capacity(), Milli::ONE)),
+            Self::User(user) => {
+                Standing::Over(ledger.account(user).used.dominant_share(ledger.capacity(), Milli::ONE))
+            }
         }
     }
 }

@@ -30,7 +30,8 @@ impl Policy for Fifo {
     }
 
     fn decide(&mut self, round: &mut Round<'_>) {
-        let mut order: BinaryHeap<_> = round.lines().filter_map(|(id, line)| Some(Reverse((line.head()?, id)))).collect();
+        let mut order: BinaryHeap<_> =
+            round.lines().filter_map(|(id, line)| Some(Reverse((line.head()?, id)))).collect();
         let mut blocked = FxHashMap::<QueueId, Behind>::default();
         let mut shortest_first = BinaryHeap::<Reverse<(Span, Position, LineId)>>::new();
         while let Some(Reverse((head, id))) = order.pop().filter(|_| !round.is_spent()) {

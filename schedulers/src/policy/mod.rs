@@ -62,7 +62,11 @@ impl FromStr for PolicyName {
     fn from_str(name: &str) -> Result<Self, String> {
         Self::all().find(|policy| policy.as_str() == name).ok_or_else(|| {
             let names: Vec<_> = Self::all().map(Self::as_str).collect();
-            format!("there is no policy {name:?} (policies: {}){}", names.join(", "), did_you_mean(name, names.clone()))
+            format!(
+                "there is no policy {name:?} (policies: {}){}",
+                names.join(", "),
+                did_you_mean(name, names.clone())
+            )
         })
     }
 }

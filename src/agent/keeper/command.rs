@@ -1,0 +1,144 @@
+//! Turns an assignment into what `execve` takes: a program, arguments, an environment and a directory.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::CString;
+use std::net::{Ipv4Addr, TcpListener};
+use std::ops::Range;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use ohm_cellstate::Program;
+use rustix::fs::Access;
+
+use crate::agent::next_tasks::Assignment;
+use crate::agent::wire::Machine;
+use crate::cli::is_passed_by_default;
+use crate::home::TOKEN_VARIABLE;
+
+/// The ports that tasks are given. They lie below those that Linux picks for outgoing connections.
+pub const PORTS: Range<u16> = 20_000..32_000;
+const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
+pub struct Command {
+    pub program: CString,
+    pub arguments: Vec<CString>,
+    pub environment: Vec<CString>,
+    pub cwd: CString,
+}
+
+/// What a task gets where its job says nothing, as when it came through the API.
+pub struct Defaults {
+    environment: BTreeMap<String, String>,
+    cwd: PathBuf,
+}
+
+impl Defaults {
+    pub fn of_this_account() -> Self {
+        let variables = std::env::vars_os()
+            .filter_map(|(key, value)| Some((key.into_string().ok()?, value.into_string().ok()?)));
+        let mut environment: BTreeMap<_, _> =
+            variables.filter(|(key, _)| is_passed_by_default(key)).collect();
+        environment.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());
+        Self { environment, cwd: dirs::home_dir().filter(|home| home.is_dir()).unwrap_or_else(|| "/".into()) }
+    }
+}
+
+impl Command {
+    pub fn new(
+        assignment: &Assignment,
+        machine: &Machine,
+        defaults: &Defaults,
+        ports: &[u16],
+    ) -> Result<Self> {
+        let Assignment { stage, task } = assignment;
+        let cwd = stage.cwd.as_ref().map_or_else(|| defaults.cwd.clone(), |cwd| defaults.cwd.join(cwd));
+        let gpus: Option<Vec<_>> =
+            task.devices.iter().map(|device| machine.gpus.get(device).map(String::as_str)).collect();
+        let ports: Vec<_> = ports.iter().map(u16::to_string).collect();
+        let own = [
+            ("OHM_JOB_ID", stage.id.job.to_string()),
+            ("OHM_STAGE", stage.name.to_string()),
+            ("OHM_TASK_INDEX", task.index.to_string()),
+            ("OHM_TASK_COUNT", stage.count.to_string()),
+            ("OHM_ATTEMPT", task.number.to_string()),
+            ("OHM_NODE", machine.node.to_string()),
+            ("OHM_PORTS", ports.join(",")),
+            // Empty for a task with no GPU, which hides them all from it.
+            ("CUDA_VISIBLE_DEVICES", gpus.context("its GPU is no longer on the node")?.join(",")),
+            // CUDA otherwise numbers devices fastest first, and not as nvidia-smi does.
+            ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()),
+        ];
+        let inherited =
+            defaults.environment.iter().chain(&stage.env).map(|(key, value)| (key.as_str(), value.as_str()));
+        let mut environment: BTreeMap<_, _> =
+            inherited.chain(own.iter().map(|(key, value)| (*key, value.as_str()))).collect();
+        environment.remove(TOKEN_VARIABLE);
+
+        let fill = |argument: &String| {
+            task.item
+                .as_ref()
+                .map_or_else(|| argument.clone(), |item| argument.replace(Program::PLACEHOLDER, item))
+        };
+        let arguments: Vec<_> = stage.command.iter().map(fill).collect();
+        let program =
+            find_program(arguments.first().context("there is no command")?, environment["PATH"], &cwd)?;
+        Ok(Self {
+            program: CString::new(program.into_os_string().into_vec())?,
+            arguments: arguments.into_iter().map(CString::new).collect::<Result<_, _>>()?,
+            environment: environment
+                .iter()
+                .map(|(key, value)| CString::new(format!("{key}={value}")))
+                .collect::<Result<_, _>>()?,
+            cwd: CString::new(cwd.into_os_string().into_vec())?,
+        })
+    }
+}
+
+/// Looks on the task's own `PATH`, as a shell in its directory would.
+fn find_program(name: &str, path: &str, cwd: &Path) -> Result<PathBuf> {
+    if name.contains('/') {
+        return Ok(name.into());
+    }
+    let is_program = |file: &PathBuf| rustix::fs::access(file, Access::EXEC_OK).is_ok() && file.is_file();
+    let found = path.split(':').map(|dir| cwd.join(dir).join(name)).find(is_program);
+    found.with_context(|| format!("program {name:?} was not found on PATH"))
+}
+
+/// Hands ports out in turn, so that one is not used again while old connections to it linger.
+pub struct Ports {
+    next: u16,
+    taken: BTreeSet<u16>,
+}
+
+impl Ports {
+    pub fn new() -> Self {
+        // At random, to keep apart from another agent on the same host.
+        Self { next: rand::random_range(PORTS), taken: BTreeSet::new() }
+    }
+
+    pub fn take(&mut self, count: u32) -> Result<Vec<u16>> {
+        let is_free = |port: &u16| {
+            !self.taken.contains(port) && TcpListener::bind((Ipv4Addr::UNSPECIFIED, *port)).is_ok()
+        };
+        let ports: Vec<_> = (self.next..PORTS.end)
+            .chain(PORTS.start..self.next)
+            .filter(is_free)
+            .take(count as usize)
+            .collect();
+        ensure!(
+            ports.len() == count as usize,
+            "only {} ports from {} to {} are free",
+            ports.len(),
+            PORTS.start,
+            PORTS.end - 1
+        );
+        self.next = ports.last().map_or(self.next, |last| last + 1);
+        self.taken.extend(&ports);
+        Ok(ports)
+    }
+
+    pub fn give_back(&mut self, ports: &[u16]) {
+        ports.iter().for_each(|port| _ = self.taken.remove(port));
+    }
+}

@@ -1,0 +1,224 @@
+//! One running attempt: its process tree, its output, and how it is brought to an end.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use ohm_cellstate::{Bytes, Exit, Report, Span, Time, Usage};
+use rustix::fs::OFlags;
+use rustix::pipe::PipeFlags;
+use rustix::process::{Pid, Signal};
+
+use super::cgroup::Cgroup;
+use super::command::Command;
+use super::sys::{Exec, Reaped, Spawner, Step};
+use super::tree;
+use crate::agent::logs::{self, LARGEST_WRITE};
+use crate::agent::next_tasks::Assignment;
+use crate::protocol::{Sample, Stream};
+
+/// A tree that is still there after a forced signal gets another, in case it forked meanwhile.
+const KILL_AGAIN: Span = Span::from_millis(50);
+
+pub struct Process {
+    pub assignment: Assignment,
+    pub root: Pid,
+    pub ports: Vec<u16>,
+    /// What its root left behind, which the keeper has inherited.
+    pub strays: Vec<Pid>,
+    started: Time,
+    has_root: bool,
+    /// The first thing that decided how it ends.
+    exit: Option<Exit>,
+    kill_at: Option<Time>,
+    pipes: [Pipe; 2],
+    cgroup: Option<Cgroup>,
+    usage: Usage,
+    sampled_cpu_time: Span,
+}
+
+struct Pipe {
+    reader: OwnedFd,
+    /// Kept open, so that a task's exit does not wake the keeper once more for each pipe.
+    writer: OwnedFd,
+    log: Option<logs::Writer>,
+    /// After a write to the log has failed the rest is dropped, rather than leave a gap or block the task.
+    has_failed: bool,
+}
+
+impl Pipe {
+    fn new() -> std::io::Result<Self> {
+        let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
+        rustix::fs::fcntl_setfl(&reader, OFlags::NONBLOCK)?;
+        Ok(Self { reader, writer, log: None, has_failed: false })
+    }
+}
+
+impl Process {
+    pub fn start(
+        spawner: &mut Spawner,
+        assignment: &Assignment,
+        command: &Command,
+        cgroup: Option<Cgroup>,
+        ports: Vec<u16>,
+        now: Time,
+    ) -> Result<Self> {
+        let pipes = [Pipe::new()?, Pipe::new()?];
+        let procs = cgroup.as_ref().map(Cgroup::procs_file).transpose().context("cannot enter its cgroup")?;
+        let exec = Exec {
+            program: &command.program,
+            arguments: &command.arguments,
+            environment: &command.environment,
+            cwd: &command.cwd,
+            stdout: pipes[0].writer.as_fd(),
+            stderr: pipes[1].writer.as_fd(),
+            cgroup: procs.as_ref().map(AsFd::as_fd),
+        };
+        let root = spawner.spawn(&exec).map_err(|(step, error)| match step {
+            Step::Prepare => anyhow!("cannot make a process: {error}"),
+            Step::EnterDirectory => anyhow!("cannot enter cwd {:?}: {error}", command.cwd),
+            Step::Execute => anyhow!("cannot run program {:?}: {error}", command.program),
+        })?;
+        Ok(Self {
+            assignment: assignment.clone(),
+            root,
+            ports,
+            strays: Vec::new(),
+            started: now,
+            has_root: true,
+            exit: None,
+            kill_at: None,
+            pipes,
+            cgroup,
+            usage: Usage::default(),
+            sampled_cpu_time: Span::ZERO,
+        })
+    }
+
+    pub fn readers(&self) -> impl Iterator<Item = &OwnedFd> {
+        self.pipes.iter().map(|pipe| &pipe.reader)
+    }
+
+    /// Moves one buffer of output to the log, and says whether there was any.
+    pub fn drain(&mut self, stream: Stream, buffer: &mut [u8; LARGEST_WRITE], log_dir: &Path) -> bool {
+        let (pipe, Assignment { stage, task }) = (&mut self.pipes[stream as usize], &self.assignment);
+        let Ok(count @ 1..) = rustix::io::read(&pipe.reader, &mut *buffer) else { return false };
+        self.usage.output.0 += count as i64;
+        if !pipe.has_failed {
+            let log = pipe
+                .log
+                .take()
+                .map_or_else(|| logs::Writer::create(log_dir, stage.id.job, task.attempt, stream), Ok);
+            if let Err(error) = log.and_then(|log| pipe.log.insert(log).append(&buffer[..count])) {
+                tracing::error!("cannot keep the output of job {}: {error}", stage.id.job);
+                pipe.has_failed = true;
+            }
+        }
+        true
+    }
+
+    /// Sends the whole tree the polite signal, and the forced one after `grace`. `exit` stands if none does yet.
+    pub fn stop(&mut self, exit: Exit, now: Time, grace: Span) {
+        if self.exit.is_none() {
+            self.exit = Some(exit);
+            self.terminate(&self.tree(), now, grace);
+        }
+    }
+
+    fn terminate(&mut self, tree: &[Pid], now: Time, grace: Span) {
+        self.kill_at.get_or_insert(now + grace);
+        for pid in tree.iter().filter(|_| grace > Span::ZERO) {
+            _ = rustix::process::kill_process(*pid, Signal::TERM);
+            // A suspended process would not see it otherwise.
+            _ = rustix::process::kill_process(*pid, Signal::CONT);
+        }
+    }
+
+    pub fn adopt(&mut self, stray: Pid, now: Time, grace: Span) {
+        self.strays.push(stray);
+        // If the tree has been signalled already, a second SIGTERM would cut short its cleaning up.
+        if self.kill_at.is_none()
+            || self.exit.as_ref().is_some_and(|exit| matches!(exit, Exit::Code(_) | Exit::Signal(_)))
+        {
+            self.terminate(&tree::descendants([stray]), now, grace);
+        }
+    }
+
+    /// Acts on the time limit and the end of the grace period, and returns when to be called again.
+    pub fn attend(&mut self, now: Time, grace: Span) -> Time {
+        let limit = self.assignment.stage.rules.time_limit.map_or(Time::NEVER, |limit| self.started + limit);
+        if limit <= now {
+            self.stop(Exit::TimedOut, now, grace);
+        }
+        if self.kill_at.is_some_and(|kill_at| kill_at <= now) {
+            let tree = self.tree();
+            // The group first: that also reaches what is being forked at this moment.
+            _ = self.has_root.then(|| rustix::process::kill_process_group(self.root, Signal::KILL));
+            tree.into_iter().for_each(|pid| _ = rustix::process::kill_process(pid, Signal::KILL));
+            self.kill_at = Some(now + KILL_AGAIN);
+        }
+        self.kill_at.unwrap_or(if self.exit.is_none() { limit } else { Time::NEVER })
+    }
+
+    /// Whether its memory is limited, and not by the kernel.
+    pub fn needs_watching(&self) -> bool {
+        self.assignment.stage.memory.0 > 0 && self.cgroup.is_none()
+    }
+
+    /// Measures the tree, and kills it if it holds more memory than it asked for.
+    pub fn measure(&mut self, now: Time) {
+        let (tree, limit) = (self.tree(), self.assignment.stage.memory);
+        let tree::TreeUsage { cpu_time, resident } = tree::usage(&tree);
+        let is_over = self.needs_watching() && resident > limit;
+        // The quick figure is too high for a tree that shares pages, so the slow one is taken where it matters.
+        let may_be_peak = tree.len() > 1 && resident > self.usage.peak_memory && !self.needs_watching();
+        let memory = if is_over || may_be_peak { tree::held_memory(&tree) } else { resident };
+        self.usage.peak_memory = self.usage.peak_memory.max(memory);
+        self.sampled_cpu_time = self.sampled_cpu_time.max(cpu_time);
+        if is_over && memory > limit {
+            self.stop(Exit::OutOfMemory, now, Span::ZERO);
+            self.kill_at = Some(now);
+        }
+    }
+
+    pub fn sample(&self) -> Sample {
+        let (attempt, ports) = (self.assignment.task.attempt, self.ports.clone());
+        Sample { attempt, cpu_time: self.sampled_cpu_time, peak_memory: self.usage.peak_memory, ports }
+    }
+
+    /// Its root or one of its strays has ended. `inherited` is the peak that every child starts with: the keeper's.
+    pub fn note_reaped(&mut self, reaped: &Reaped, inherited: Bytes) {
+        self.usage.cpu_time = self.usage.cpu_time + reaped.cpu_time;
+        if reaped.peak_memory > inherited {
+            self.usage.peak_memory = self.usage.peak_memory.max(reaped.peak_memory);
+        }
+        self.strays.retain(|stray| *stray != reaped.pid);
+        if self.has_root && reaped.pid == self.root {
+            self.has_root = false;
+            self.exit.get_or_insert_with(|| match reaped.status.signal() {
+                _ if self.cgroup.as_ref().is_some_and(Cgroup::ran_out_of_memory) => Exit::OutOfMemory,
+                Some(signal) => Exit::Signal(signal),
+                None => Exit::Code(reaped.status.code().unwrap_or(-1)),
+            });
+        }
+    }
+
+    /// Call it once nothing of the tree is left.
+    pub fn report(&mut self, now: Time, buffer: &mut [u8; LARGEST_WRITE], log_dir: &Path) -> Report {
+        for stream in Stream::BOTH {
+            // Bounded, in case the task has passed its pipe to a process outside its tree. 1 MiB is the most that one holds.
+            _ = (0..=(1 << 20) / LARGEST_WRITE).all(|_| self.drain(stream, buffer, log_dir));
+        }
+        let usage = Usage {
+            run_time: now - self.started,
+            cpu_time: self.usage.cpu_time.max(self.sampled_cpu_time),
+            ..self.usage
+        };
+        Report { exit: self.exit.take().unwrap_or(Exit::Lost), usage }
+    }
+
+    fn tree(&self) -> Vec<Pid> {
+        tree::descendants(self.has_root.then_some(self.root).into_iter().chain(self.strays.iter().copied()))
+    }
+}

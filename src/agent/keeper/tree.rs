@@ -1,0 +1,88 @@
+//! Process trees, as `/proc` shows them. A process may vanish at any moment, so what cannot be read is skipped.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek};
+
+use ohm_cellstate::{Bytes, Span};
+use rustix::process::Pid;
+
+fn pids(list: &str) -> impl Iterator<Item = Pid> {
+    list.split_ascii_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?))
+}
+
+/// The keeper's own children: tasks, and what ended tasks have left behind.
+pub struct OwnChildren(File);
+
+impl OwnChildren {
+    pub fn open() -> io::Result<Self> {
+        File::open("/proc/thread-self/children").map(Self)
+    }
+
+    pub fn list(&mut self) -> io::Result<Vec<Pid>> {
+        let mut list = String::new();
+        self.0.rewind()?;
+        self.0.by_ref().take(u64::MAX).read_to_string(&mut list)?;
+        Ok(pids(&list).collect())
+    }
+}
+
+/// The roots and all their descendants, parents first.
+pub fn descendants(roots: impl IntoIterator<Item = Pid>) -> Vec<Pid> {
+    let mut tree = Vec::from_iter(roots);
+    let mut next = 0;
+    while let Some(pid) = tree.get(next) {
+        next += 1;
+        for thread in fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten() {
+            tree.extend(pids(&fs::read_to_string(thread.path().join("children")).unwrap_or_default()));
+        }
+    }
+    tree
+}
+
+#[derive(Default)]
+pub struct TreeUsage {
+    pub cpu_time: Span,
+    /// Quick to read, but counts shared pages once for each process, and mapped files too.
+    pub resident: Bytes,
+}
+
+pub fn usage(tree: &[Pid]) -> TreeUsage {
+    let (mut ticks, mut pages) = (0, 0);
+    for pid in tree {
+        let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+        // The name, in parentheses, may hold anything. proc_pid_stat(5) numbers the fields after it from 3.
+        let after_name =
+            String::from_utf8_lossy(stat.rsplit(|byte| *byte == b')').next().unwrap_or_default());
+        let fields: Vec<_> = after_name.split_ascii_whitespace().collect();
+        let field =
+            |number: usize| fields.get(number - 3).and_then(|field| field.parse::<i64>().ok()).unwrap_or(0);
+        ticks += (14..=17).map(field).sum::<i64>();
+        pages += field(24);
+    }
+    TreeUsage {
+        cpu_time: Span(ticks * 1_000_000 / rustix::param::clock_ticks_per_second() as i64),
+        resident: Bytes(pages * rustix::param::page_size() as i64),
+    }
+}
+
+/// The memory that the kernel could not reclaim from the tree, with shared pages counted once. Slow to read.
+pub fn held_memory(tree: &[Pid]) -> Bytes {
+    let sum = |pid: &Pid, file: &str, keys: [&str; 3]| {
+        let text = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).ok()?).into_owned();
+        let kibibytes = |line: &str| {
+            keys.iter()
+                .find_map(|key| line.strip_prefix(key))?
+                .trim_end_matches("kB")
+                .trim()
+                .parse::<i64>()
+                .ok()
+        };
+        Some(text.lines().filter_map(kibibytes).sum::<i64>() * 1024)
+    };
+    // A process that is not dumpable hides its map from an unprivileged keeper, but not its status.
+    let held = |pid| {
+        sum(pid, "smaps_rollup", ["Pss_Anon:", "Pss_Shmem:", "SwapPss:"])
+            .or_else(|| sum(pid, "status", ["RssAnon:", "RssShmem:", "VmSwap:"]))
+    };
+    Bytes(tree.iter().filter_map(held).sum())
+}

@@ -1,0 +1,268 @@
+//! The JSON documents of the HTTP API, which `--json` prints too.
+//!
+//! CPU and GPU are in thousandths, memory in bytes, and lengths of time in seconds.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use ohm_cellstate::{
+    Amounts, JobId, JobRequest, Name, NodeState, Outcome, RefusalKind, TaskCounts, Time, WorkState,
+};
+use ohm_schedulers::Reason;
+use serde::{Deserialize, Serialize};
+
+use crate::protocol::Stream;
+
+pub const IDEMPOTENCY_KEY: &str = "idempotency-key";
+
+pub fn timestamp(time: Time) -> Timestamp {
+    Timestamp::from_microsecond(time.0).unwrap_or(Timestamp::MAX)
+}
+
+/// An error, as RFC 9457 has it.
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("{detail}")]
+pub struct Problem {
+    pub status: u16,
+    pub title: String,
+    pub detail: String,
+}
+
+/// Jobs that are accepted together or not at all, and may come after each other by name.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Submission {
+    pub job: Vec<JobRequest>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Submitted {
+    pub ids: Vec<JobId>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct SubmittedOne {
+    pub id: JobId,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Resources {
+    pub cpu: i64,
+    pub memory: i64,
+    pub gpu: i64,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub resources: BTreeMap<Name, i64>,
+}
+
+impl From<&Amounts> for Resources {
+    fn from(amounts: &Amounts) -> Self {
+        Self {
+            cpu: amounts.cpu.0,
+            memory: amounts.memory.0,
+            gpu: amounts.gpu.0,
+            resources: amounts.named().iter().cloned().collect(),
+        }
+    }
+}
+
+/// A job, or the part of it that was asked about. It never holds the values of the job's environment.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JobView {
+    pub id: JobId,
+    /// How the job, stage or task is named in commands.
+    pub target: String,
+    pub state: WorkState,
+    pub tasks: TaskCounts,
+    pub name: Option<Name>,
+    pub owner: Name,
+    pub queue: Name,
+    pub priority: i32,
+    pub after: Vec<JobId>,
+    pub submitted: Timestamp,
+    pub finished: Option<Timestamp>,
+    /// Left out of lists, like the attempts.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stages: Vec<StageView>,
+    /// For one task, its attempts; otherwise some of those that are live.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub attempts: Vec<AttemptView>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StageView {
+    pub name: Name,
+    pub state: WorkState,
+    pub tasks: TaskCounts,
+    pub command: Vec<String>,
+    pub demand: Resources,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AttemptView {
+    pub task: String,
+    pub attempt: u32,
+    pub node: Name,
+    pub scheduler: Name,
+    pub started: Timestamp,
+    /// None while it runs.
+    pub outcome: Option<Outcome>,
+    /// As a shell would give it: 128 and up for a signal, 124 for a time limit, 127 if it could not start.
+    pub exit_code: Option<i32>,
+    pub detail: String,
+    pub run_time_s: f64,
+    pub cpu_time_s: f64,
+    pub peak_memory: i64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<u16>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Until {
+    #[default]
+    Finished,
+    /// No task is pending.
+    Placed,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Why {
+    pub id: JobId,
+    pub target: String,
+    pub state: WorkState,
+    pub reasons: Vec<WhyEntry>,
+}
+
+/// The reason that some tasks have in common.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct WhyEntry {
+    /// The first of them.
+    pub task: String,
+    pub tasks: u64,
+    pub state: WorkState,
+    pub reason: Reason,
+    pub detail: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Scale {
+    pub count: u32,
+}
+
+/// One line of a stream of logs.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "lowercase")]
+pub enum LogLine {
+    Output {
+        task: String,
+        attempt: u32,
+        stream: Stream,
+        offset: u64,
+        #[serde(flatten)]
+        data: LogData,
+    },
+    /// Some output could not be had.
+    Missing { task: String, cause: String },
+    /// The attempt has ended, and all its output has been sent.
+    Closed { task: String, attempt: u32 },
+    /// Without it, the stream was cut short.
+    End,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogData {
+    Text(String),
+    /// For what is not UTF-8.
+    Base64(String),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct NodeView {
+    pub name: Name,
+    pub state: NodeState,
+    pub capacity: Resources,
+    pub used: Resources,
+    pub tasks: usize,
+    /// The machine's one-minute load average, while it is connected.
+    pub load: Option<f64>,
+    pub address: Name,
+    pub rack: Option<Name>,
+    pub labels: BTreeMap<Name, Name>,
+    pub taints: Vec<Name>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum NodeAction {
+    Cordon,
+    Drain,
+    Resume,
+    Remove,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct QueueView {
+    pub name: Name,
+    /// Only leaves have one.
+    pub scheduler: Option<Name>,
+    pub weight: f64,
+    /// In percent of the cell, or null where amounts are given.
+    pub guarantee_percent: Option<f64>,
+    pub limit_percent: Option<f64>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub guarantee: BTreeMap<String, i64>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub limit: BTreeMap<String, i64>,
+    pub stopped: bool,
+    #[serde(flatten)]
+    pub load: Option<QueueLoad>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct QueueLoad {
+    pub used: Resources,
+    /// Its dominant share of the cell.
+    pub share_percent: f64,
+    pub jobs: u64,
+    pub running: u64,
+    pub pending: u64,
+}
+
+/// The counts are since it started, with the server.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SchedulerView {
+    pub name: Name,
+    pub policy: String,
+    pub threads: u16,
+    pub queues: Vec<Name>,
+    pub started: Timestamp,
+    pub placements: u64,
+    pub transactions: u64,
+    pub conflicts: u64,
+    pub fallbacks: u64,
+    pub refusals: u64,
+    /// From when a task could first have started to when it was placed, summed over the placements.
+    pub total_wait_s: f64,
+    pub longest_wait_s: Option<f64>,
+    pub busy_s: f64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ConflictView {
+    pub loser: Name,
+    /// None if the race was lost to no one placement, as with a queue's limit.
+    pub winner: Option<Name>,
+    pub reason: RefusalKind,
+    pub claims: u64,
+    /// How many of them a fallback node took.
+    pub rescued: u64,
+    /// Those where it happened most.
+    pub nodes: Vec<Name>,
+}

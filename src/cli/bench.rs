@@ -1,0 +1,70 @@
+//! `ohm bench`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::value_parser;
+use ohm_bench::{commit, service};
+use ohm_cellstate::Span;
+use ohm_cellstate::limits::{MAX_NODES, MAX_SCHEDULERS};
+
+use super::output::Output;
+
+#[derive(clap::Subcommand)]
+pub enum BenchCommand {
+    /// Placements per second in memory, on a cell that is kept 80% full of mixed shapes
+    Commit {
+        #[arg(long, default_value_t = 10_000, value_parser = value_parser!(u32).range(10..=MAX_NODES as i64))]
+        nodes: u32,
+        /// Scheduler threads; they also do all the submitting and ending
+        #[arg(long, default_value_t = 2, value_parser = value_parser!(u16).range(1..=MAX_SCHEDULERS as i64))]
+        threads: u16,
+        /// How long to measure, after the cell has been filled and turned over once
+        #[arg(long, default_value = "2s")]
+        duration: Span,
+        #[arg(long, default_value_t = 1)]
+        seed: u64,
+    },
+    /// Durable placements per second and idle latency, through a real server and simulated nodes
+    Service {
+        /// Each holds 40 tasks
+        #[arg(long, default_value_t = 500, value_parser = value_parser!(u32).range(1..=MAX_NODES as i64))]
+        nodes: u32,
+        #[arg(long, default_value_t = 100, value_parser = value_parser!(u32).range(1..))]
+        jobs: u32,
+        /// Tasks per job
+        #[arg(long, default_value_t = 100, value_parser = value_parser!(u32).range(1..))]
+        tasks: u32,
+        #[arg(long, default_value_t = 16, value_parser = value_parser!(u32).range(1..=500))]
+        connections: u32,
+        /// One-task jobs that are then submitted one at a time, for the latency
+        #[arg(long, default_value_t = 100)]
+        probes: u32,
+        /// Where the server keeps its state meanwhile; the figures are those of this disk
+        #[arg(long, default_value = ".")]
+        dir: PathBuf,
+        /// Also write a self-contained HTML report
+        #[arg(long, value_name = "FILE")]
+        report: Option<PathBuf>,
+    },
+}
+
+pub async fn run(command: BenchCommand, output: Output) -> Result<()> {
+    match command {
+        BenchCommand::Commit { nodes, threads, duration, seed } => output.print(
+            &commit::run(commit::Settings { nodes, threads, duration: duration.into(), seed })?,
+            ToString::to_string,
+        ),
+        BenchCommand::Service { nodes, jobs, tasks, connections, probes, dir, report } => {
+            let program = std::env::current_exe()?;
+            let measured =
+                service::run(&service::Settings { program, dir, nodes, jobs, tasks, connections, probes })
+                    .await?;
+            if let Some(file) = report {
+                std::fs::write(&file, measured.report())
+                    .with_context(|| format!("cannot write {}", file.display()))?;
+            }
+            output.print(&measured, ToString::to_string)
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! The command line: what each command takes, and how its result becomes an exit status.
+
+mod bench;
+mod check;
+mod client;
+mod job_args;
+mod jobs;
+mod lists;
+mod logs;
+mod output;
+mod progress;
+mod run;
+mod serve;
+
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::str::FromStr;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use ohm_cellstate::{Invalid, Span};
+
+use self::client::Client;
+use self::job_args::JobArgs;
+pub use self::job_args::is_passed_by_default;
+use self::output::Output;
+use crate::api::{NodeAction, Problem};
+
+const FAILED: u8 = 1;
+const BAD_INPUT: u8 = 2;
+
+#[derive(Parser)]
+#[command(name = "ohm", version, about = "A shared-state cluster scheduler", max_term_width = 110)]
+struct Cli {
+    /// Print one JSON document on standard output
+    #[arg(long, global = true, display_order = 1000)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Args)]
+struct Target {
+    /// A job (7, or `last` for your latest), a stage (7.map) or a task (7.3, 7.map.3)
+    #[arg(value_name = "ID")]
+    id: String,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Submit jobs, show their output and progress, and wait for them
+    Run(run::RunArgs),
+    /// Submit jobs and print their ids
+    Submit {
+        /// A repeat with the same key gives the same ids, and submits nothing
+        #[arg(long, value_name = "KEY")]
+        idempotency_key: Option<String>,
+        #[command(flatten)]
+        job: JobArgs,
+    },
+    /// Wait until a job or task has finished; fail if it did
+    Wait {
+        #[command(flatten)]
+        target: Target,
+        /// Give up after this long
+        #[arg(long, value_name = "DURATION")]
+        timeout: Option<Span>,
+    },
+    /// Show the state of a job or task
+    Status(Target),
+    /// Show the output of a job or task
+    Logs(logs::LogArgs),
+    /// Say why tasks wait, or why they failed or were cancelled
+    Why(Target),
+    /// Cancel a job or task, and stop what runs of it
+    Cancel(Target),
+    /// Run failed and cancelled tasks again, and revive what depended on them
+    Retry(Target),
+    /// Change a service's number of tasks
+    Scale {
+        #[command(flatten)]
+        target: Target,
+        #[arg(value_name = "N")]
+        count: u32,
+    },
+    /// List jobs, the newest last
+    Jobs(lists::JobFilter),
+    /// List nodes
+    Nodes,
+    /// List queues
+    Queues,
+    /// List schedulers, with what they have done since the server started
+    Schedulers,
+    /// Show which scheduler lost races to which, why, and on which nodes
+    Conflicts {
+        #[arg(long, value_name = "DURATION", default_value = "15m")]
+        since: Span,
+    },
+    /// Cordon, drain, resume or remove a node
+    #[command(subcommand)]
+    Node(NodeCommand),
+    /// Run the server, with an agent for this machine
+    Serve(serve::ServeArgs),
+    /// Run a node
+    Agent(serve::AgentArgs),
+    /// Validate a configuration or a job file
+    Check { file: PathBuf },
+    /// Measure ohm on this machine
+    #[command(subcommand)]
+    Bench(bench::BenchCommand),
+    /// Started by an agent, to run its tasks
+    #[command(hide = true)]
+    Keeper {
+        dir: PathBuf,
+        #[arg(long)]
+        owner: Option<i32>,
+    },
+}
+
+#[derive(Subcommand)]
+enum NodeCommand {
+    /// Place no new work on a node
+    Cordon { name: String },
+    /// Cordon a node, move its services away, and let its other tasks finish
+    Drain {
+        name: String,
+        /// Stop the other tasks too; they run again elsewhere, and spend no retry
+        #[arg(long)]
+        force: bool,
+    },
+    /// Undo a cordon or a drain
+    Resume { name: String },
+    /// Declare a node gone, so that its tasks run elsewhere at once
+    Remove { name: String },
+}
+
+pub fn main() -> ExitCode {
+    let Cli { json, command } = Cli::parse();
+    let output = Output { json };
+    let is_daemon = matches!(command, Command::Serve(_) | Command::Agent(_) | Command::Keeper { .. });
+    let level = if is_daemon { tracing::Level::INFO } else { tracing::Level::ERROR };
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).with_max_level(level).init();
+    start(command, output).unwrap_or_else(|error| {
+        // Whoever read the output has seen enough, as with `| head`.
+        if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+            return ExitCode::SUCCESS;
+        }
+        output.error(&error);
+        let is_bad_input = error.is::<Invalid>()
+            || error.downcast_ref::<Problem>().is_some_and(|problem| matches!(problem.status, 400 | 413));
+        ExitCode::from(if is_bad_input { BAD_INPUT } else { FAILED })
+    })
+}
+
+fn start(command: Command, output: Output) -> Result<ExitCode> {
+    let mut runtime = match &command {
+        // It must take over its signals before any thread exists.
+        Command::Keeper { dir, owner } => {
+            return crate::agent::keeper::run(dir, *owner).map(|()| ExitCode::SUCCESS);
+        }
+        Command::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    let runtime = runtime.enable_all().build()?;
+    let result = runtime.block_on(execute(command, output));
+    runtime.shutdown_background();
+    result
+}
+
+async fn execute(command: Command, output: Output) -> Result<ExitCode> {
+    let client = Client::from_environment;
+    match command {
+        Command::Run(args) => return run::run(args, output).await,
+        Command::Wait { target, timeout } => {
+            return jobs::wait(&client()?, &target.id, timeout, output).await;
+        }
+        Command::Logs(args) => return logs::show(&client()?, args, output).await,
+        Command::Submit { idempotency_key, job } => {
+            let requests = job.requests()?;
+            jobs::submit(&client()?, requests, idempotency_key, output).await
+        }
+        Command::Status(target) => jobs::status(&client()?, &target.id, output).await,
+        Command::Why(target) => jobs::why(&client()?, &target.id, output).await,
+        Command::Cancel(target) => jobs::cancel(&client()?, &target.id, output).await,
+        Command::Retry(target) => jobs::retry(&client()?, &target.id, output).await,
+        Command::Scale { target, count } => jobs::scale(&client()?, &target.id, count, output).await,
+        Command::Jobs(filter) => lists::jobs(&client()?, filter, output).await,
+        Command::Nodes => lists::nodes(&client()?, output).await,
+        Command::Queues => lists::queues(&client()?, output).await,
+        Command::Schedulers => lists::schedulers(&client()?, output).await,
+        Command::Conflicts { since } => lists::conflicts(&client()?, since, output).await,
+        Command::Node(command) => {
+            let (action, name, force) = match command {
+                NodeCommand::Cordon { name } => (NodeAction::Cordon, name, false),
+                NodeCommand::Drain { name, force } => (NodeAction::Drain, name, force),
+                NodeCommand::Resume { name } => (NodeAction::Resume, name, false),
+                NodeCommand::Remove { name } => (NodeAction::Remove, name, false),
+            };
+            lists::act_on_node(&client()?, &name, action, force, output).await
+        }
+        Command::Serve(args) => serve::serve(args, output).await,
+        Command::Agent(args) => serve::agent(args, output).await,
+        Command::Check { file } => check::check(&file, output),
+        Command::Bench(command) => bench::run(command, output).await,
+        Command::Keeper { .. } => unreachable!("it runs without a runtime"),
+    }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn key_value<T: FromStr<Err: ToString>>(text: &str) -> Result<(String, T), String> {
+    let (key, value) = text.split_once('=').ok_or("there is no `=` between a name and a value")?;
+    Ok((key.into(), value.parse().map_err(|error: T::Err| error.to_string())?))
+}

@@ -1,0 +1,81 @@
+//! How results are printed: as JSON, or as text in which nothing that a user wrote can act on the terminal.
+
+use std::fmt::Display;
+use std::io::Write;
+
+use anyhow::Result;
+use comfy_table::{CellAlignment, Table, presets};
+use jiff::Timestamp;
+use ohm_cellstate::Span;
+use serde::Serialize;
+
+#[derive(Clone, Copy)]
+pub struct Output {
+    pub json: bool,
+}
+
+impl Output {
+    /// `text` must pass what users wrote through [`plain`], as [`table`] does.
+    pub fn print<T: Serialize>(self, document: &T, text: impl FnOnce(&T) -> String) -> Result<()> {
+        let text = if self.json { serde_json::to_string(document)? } else { text(document) };
+        if !text.is_empty() {
+            writeln!(std::io::stdout().lock(), "{text}")?;
+        }
+        Ok(())
+    }
+
+    pub fn error(self, error: &anyhow::Error) {
+        let message = format!("{error:#}");
+        note(format_args!("error: {message}"));
+        _ = self.print(&serde_json::json!({ "error": message }), |_| String::new());
+    }
+}
+
+/// A line for people, on standard error.
+pub fn note(message: impl Display) {
+    _ = writeln!(std::io::stderr().lock(), "{}", plain(message));
+}
+
+/// Writes control characters, and those that reorder text, as escapes.
+pub fn plain(text: impl Display) -> String {
+    let is_active =
+        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.to_string().chars().fold(String::new(), |mut plain, c| {
+        if is_active(c) {
+            plain.extend(c.escape_default())
+        } else {
+            plain.push(c)
+        }
+        plain
+    })
+}
+
+/// A heading that starts with `>` has its column aligned to the right.
+pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(headings.map(|heading| heading.trim_start_matches('>')));
+    table.add_rows(rows.into_iter().map(|row| row.map(plain)));
+    for (column, heading) in table.column_iter_mut().zip(headings) {
+        column.set_padding((0, 2));
+        if heading.starts_with('>') {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    table.trim_fmt()
+}
+
+pub fn seconds(seconds: f64) -> String {
+    Span((seconds * 1e6) as i64).to_string()
+}
+
+pub fn between(earlier: Timestamp, later: Timestamp) -> String {
+    seconds(later.duration_since(earlier).as_secs_f64())
+}
+
+pub fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or_else(|| "-".into(), |value| value.to_string())
+}
+
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

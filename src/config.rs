@@ -1,0 +1,67 @@
+//! The server's configuration file.
+
+use std::path::Path;
+
+use ohm_cellstate::{Invalid, QueueSpec, Span, require};
+use ohm_schedulers::{Lineup, SchedulerSpec};
+use serde::Deserialize;
+
+use crate::files::Document;
+use crate::protocol::Terms;
+
+/// Shorter leases would lapse in an ordinary pause of the machine.
+const SHORTEST_LEASE: Span = Span::from_secs(1);
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub lineup: Lineup,
+    pub terms: Terms,
+    pub history: Retention,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+struct ConfigFile {
+    lost_after: Option<Span>,
+    kill_grace: Option<Span>,
+    history: Retention,
+    scheduler: Vec<SchedulerSpec>,
+    queue: Vec<QueueSpec>,
+}
+
+/// How much of the past is kept. The oldest goes when any of these is passed.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Retention {
+    pub keep: Span,
+    pub max_jobs: u64,
+    pub max_attempts: u64,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        Self { keep: Span::from_secs(30 * 86_400), max_jobs: 1_000_000, max_attempts: 10_000_000 }
+    }
+}
+
+impl Config {
+    /// The top-level keys that only a configuration has.
+    pub const OWN_KEYS: [&str; 4] = ["lost_after", "kill_grace", "history", "scheduler"];
+
+    pub fn load(path: Option<&Path>) -> Result<Self, Invalid> {
+        path.map_or_else(|| Self::validate(ConfigFile::default()), |path| Self::parse(&Document::read(path)?))
+    }
+
+    pub fn parse(document: &Document) -> Result<Self, Invalid> {
+        Self::validate(document.parse()?).map_err(|fault| fault.within(document.name()))
+    }
+
+    fn validate(file: ConfigFile) -> Result<Self, Invalid> {
+        let terms = Terms {
+            lease: file.lost_after.unwrap_or(Span::from_secs(300)),
+            kill_grace: file.kill_grace.unwrap_or(Span::from_secs(10)),
+        };
+        require!(terms.lease >= SHORTEST_LEASE, "lost_after", "must be at least {SHORTEST_LEASE}");
+        Ok(Self { lineup: Lineup::new(file.scheduler, file.queue)?, terms, history: file.history })
+    }
+}

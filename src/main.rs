@@ -1,0 +1,18 @@
+//! The `ohm` program: the server, the agent and its keeper, and the command line.
+
+mod agent;
+mod api;
+mod cli;
+mod config;
+mod files;
+mod home;
+mod protocol;
+mod server;
+mod store;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

@@ -1,0 +1,225 @@
+//! What the server and an agent say to each other over their WebSocket.
+//!
+//! Each binary message is a run of items in postcard encoding. The server speaks first.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::Bytes as Data;
+use ohm_cellstate::{
+    AttemptId, Bytes, Devices, JobId, Name, NodeId, NodeSpec, Report, Rules, Span, StageId, TaskIndex, Time,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// It ends in the protocol's version, so an agent of another version is turned away before anything is misread.
+pub const PATH: &str = "/v1/agent/1";
+pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
+/// Items are added to a message until it is this large.
+pub const FULL_MESSAGE_BYTES: usize = 1 << 20;
+
+pub fn encode(item: &impl Serialize, message: &mut Vec<u8>) {
+    *message = postcard::to_extend(item, std::mem::take(message)).expect("a vector always has room");
+}
+
+pub fn decode<T: DeserializeOwned>(mut message: &[u8]) -> postcard::Result<Vec<T>> {
+    let mut items = Vec::new();
+    while !message.is_empty() {
+        let (item, rest) = postcard::take_from_bytes(message)?;
+        items.push(item);
+        message = rest;
+    }
+    Ok(items)
+}
+
+/// Drawn when a server's directory is created. Attempt ids mean something only within one cell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CellId(pub u64);
+
+impl fmt::Display for CellId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+/// The terms on which an agent may run tasks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Terms {
+    /// Tasks are stopped this long after the sending of the last heartbeat that was acknowledged.
+    pub lease: Span,
+    /// Between the polite signal and the forced one.
+    pub kill_grace: Span,
+}
+
+impl Terms {
+    pub fn heartbeat_every(&self) -> Span {
+        Span(self.lease.0 / 8).min(Span::from_secs(2))
+    }
+
+    /// Either side drops a link that has been silent this long.
+    pub fn silence(&self) -> Span {
+        self.lease.min(Span::from_secs(15))
+    }
+
+    /// How long after the last contact the node's tasks have surely stopped. The margin covers clock drift
+    /// and the time that a forced signal takes.
+    pub fn surely_stopped_after(&self) -> Span {
+        self.lease + self.kill_grace + Span(self.lease.0 / 20).max(Span::from_secs(1))
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToAgent {
+    Greeting {
+        cell: CellId,
+        terms: Terms,
+    },
+    /// Acknowledges the hello, as [`ToAgent::Heard`] does a heartbeat.
+    Welcome,
+    /// Unless it is final, the agent should try again shortly.
+    Refused {
+        cause: String,
+        is_final: bool,
+    },
+    /// The node has been removed, and its agent should exit.
+    Dismissed,
+    Heard {
+        sent: Time,
+    },
+    Order(Order),
+    ReadLogs {
+        request: u64,
+        reads: Vec<LogRead>,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToServer {
+    Hello(Hello),
+    /// `sent` is on the agent's boot clock, and comes back in the acknowledgement.
+    Heartbeat {
+        sent: Time,
+        load: f64,
+    },
+    Ended(Vec<Ended>),
+    Samples(Vec<Sample>),
+    Logs {
+        request: u64,
+        reply: LogReply,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Hello {
+    /// Drawn when the agent starts, so that it can replace its own half-open link and no other agent can.
+    pub process: u64,
+    pub nodes: Vec<NodeSpec>,
+    pub inventory: Inventory,
+}
+
+/// Every attempt that the agent has been given and not told to forget.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Inventory {
+    pub live: Vec<AttemptId>,
+    /// In the order in which they ended.
+    pub ended: Vec<Ended>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// An attempt that is launched twice starts once.
+    Launch(Arc<StageLaunch>, Vec<TaskLaunch>),
+    Stop(AttemptId),
+    /// Hand it back if it is still queued; otherwise let it run.
+    Withdraw(AttemptId),
+    /// Their results are on the server's disk.
+    Forget(Vec<AttemptId>),
+}
+
+/// What the tasks of a stage have in common.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct StageLaunch {
+    pub id: StageId,
+    pub name: Name,
+    pub count: u32,
+    pub command: Vec<String>,
+    pub cwd: Option<String>,
+    pub env: BTreeMap<String, String>,
+    pub rules: Rules,
+    /// Zero for no limit.
+    pub memory: Bytes,
+    pub ports: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TaskLaunch {
+    pub attempt: AttemptId,
+    pub node: NodeId,
+    pub index: TaskIndex,
+    pub number: u32,
+    pub item: Option<String>,
+    pub devices: Devices,
+    /// It starts only in the room of a task of its stage that ends on its node.
+    pub is_queued: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ended {
+    pub attempt: AttemptId,
+    pub report: Report,
+    /// The queued attempt that started in its room.
+    pub successor: Option<AttemptId>,
+}
+
+impl Ended {
+    pub fn new(attempt: AttemptId, report: impl Into<Report>) -> Self {
+        Self { attempt, report: report.into(), successor: None }
+    }
+}
+
+/// A running attempt's use so far.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sample {
+    pub attempt: AttemptId,
+    pub cpu_time: Span,
+    pub peak_memory: Bytes,
+    pub ports: Vec<u16>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+impl Stream {
+    pub const BOTH: [Self; 2] = [Self::Stdout, Self::Stderr];
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct LogRead {
+    pub job: JobId,
+    pub attempt: AttemptId,
+    /// For each stream, how much of it has been read or skipped.
+    pub offsets: [u64; 2],
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct LogReply {
+    pub chunks: Vec<LogChunk>,
+    /// How many of the reads, from the first, reached the end of what has been written.
+    pub drained: usize,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LogChunk {
+    /// The position of its read in the request.
+    pub read: usize,
+    pub stream: Stream,
+    /// Beyond the one asked for if the part between was dropped to bound the log.
+    pub offset: u64,
+    pub data: Data,
+}

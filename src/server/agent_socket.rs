@@ -1,0 +1,146 @@
+//! The server's side of an agent's WebSocket.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use axum::extract::ws::{Message, WebSocket};
+use futures_util::stream::{SplitSink, SplitStream};
+use futures_util::{SinkExt, StreamExt};
+use ohm_cellstate::Time;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::timeout;
+
+use super::App;
+use super::links::{self, Link, Outgoing};
+use crate::protocol::{self, FULL_MESSAGE_BYTES, LogReply, ToAgent, ToServer};
+
+const HELLO_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(60);
+
+type LogWaiters = Mutex<FxHashMap<u64, oneshot::Sender<LogReply>>>;
+
+pub async fn serve(app: Arc<App>, socket: WebSocket) {
+    let (mut sink, mut stream) = socket.split();
+    let mut greeting = Vec::new();
+    protocol::encode(&ToAgent::Greeting { cell: app.cell_id, terms: app.config.terms }, &mut greeting);
+    _ = sink.send(Message::binary(greeting)).await;
+    let Ok(Ok(mut items)) = timeout(HELLO_TIMEOUT, receive(&mut stream)).await else { return };
+    let Some(ToServer::Hello(hello)) = items.pop() else { return };
+
+    let name = hello.nodes.first().map(|node| node.name.clone()).unwrap_or_default();
+    let (link, outbox) = Link::new(hello.process);
+    let mut last_contact = app.clock.now();
+    let (joining, welcomed) = (link.clone(), link.clone());
+    app.recorder.tell(
+        move |editor| links::join(editor, &joining, hello),
+        move |joined, durable| match joined {
+            Ok(joined) => links::welcome(durable, &welcomed, joined),
+            Err(refusal) => welcomed.send([refusal]),
+        },
+    );
+    // Reading and writing go on side by side, so that two full sockets cannot wait for each other.
+    let log_waiters = LogWaiters::default();
+    let ended = tokio::select! {
+        ended = listen(&app, &link, &mut stream, &log_waiters, &mut last_contact) => ended,
+        ended = speak(&mut sink, outbox, &log_waiters) => ended,
+        () = app.stopping.cancelled() => return,
+    };
+    if let Err(cause) = ended {
+        tracing::info!("the link to node {name} has ended: {cause:#}");
+    }
+    app.recorder.tell(move |editor| links::leave(editor, &link, last_contact), |(), _| {});
+}
+
+async fn receive(stream: &mut SplitStream<WebSocket>) -> Result<Vec<ToServer>> {
+    loop {
+        match stream.next().await {
+            Some(Ok(Message::Binary(message))) => return Ok(protocol::decode(&message)?),
+            None | Some(Err(_) | Ok(Message::Close(_))) => bail!("its agent has gone"),
+            Some(_) => {}
+        }
+    }
+}
+
+async fn listen(
+    app: &App,
+    link: &Arc<Link>,
+    stream: &mut SplitStream<WebSocket>,
+    log_waiters: &LogWaiters,
+    last_contact: &mut Time,
+) -> Result<()> {
+    loop {
+        let items = timeout(app.config.terms.silence().into(), receive(stream))
+            .await
+            .ok()
+            .context("its agent has gone silent")??;
+        *last_contact = app.clock.now();
+        for item in items {
+            match item {
+                ToServer::Heartbeat { sent, load } => {
+                    link.telemetry.lock().load = Some(load);
+                    // By way of the recorder, so that it follows the welcome or the refusal.
+                    let link = link.clone();
+                    app.recorder.tell(|_| (), move |(), _| link.send([ToAgent::Heard { sent }]));
+                }
+                ToServer::Ended(results) => {
+                    let ids = results.iter().map(|ended| ended.attempt).collect();
+                    let (reporting, acknowledged) = (link.clone(), link.clone());
+                    app.recorder.tell(
+                        move |editor| {
+                            editor.cell_and_links(|cell, links| {
+                                links::apply_results(cell, links, &reporting, results)
+                            })
+                        },
+                        move |(), durable| links::acknowledge(durable, &acknowledged, ids),
+                    );
+                }
+                ToServer::Samples(samples) => {
+                    link.telemetry.lock().samples =
+                        samples.into_iter().map(|sample| (sample.attempt, sample)).collect();
+                }
+                ToServer::Logs { request, reply } => {
+                    _ = log_waiters.lock().remove(&request).map(|waiter| waiter.send(reply))
+                }
+                ToServer::Hello(_) => bail!("its agent said hello twice"),
+            }
+        }
+    }
+}
+
+async fn speak(
+    sink: &mut SplitSink<WebSocket, Message>,
+    mut outbox: mpsc::UnboundedReceiver<Outgoing>,
+    log_waiters: &LogWaiters,
+) -> Result<()> {
+    let (mut ready, mut message, mut request) = (Vec::new(), Vec::new(), 0);
+    while outbox.recv_many(&mut ready, usize::MAX).await > 0 {
+        for outgoing in ready.drain(..) {
+            let items = match outgoing {
+                Outgoing::Items(items) => items,
+                Outgoing::ReadLogs(reads, waiter) => {
+                    request += 1;
+                    log_waiters.lock().insert(request, waiter);
+                    vec![ToAgent::ReadLogs { request, reads }]
+                }
+                Outgoing::Replaced => return Ok(()),
+            };
+            for item in items {
+                protocol::encode(&item, &mut message);
+                let is_last = matches!(item, ToAgent::Refused { .. } | ToAgent::Dismissed);
+                if is_last || message.len() >= FULL_MESSAGE_BYTES {
+                    sink.send(Message::binary(std::mem::take(&mut message))).await?;
+                }
+                if is_last {
+                    // Closing now could reset the connection before the agent has read why. It hangs up itself.
+                    tokio::time::sleep(HELLO_TIMEOUT).await;
+                    return Ok(());
+                }
+            }
+        }
+        if !message.is_empty() {
+            sink.send(Message::binary(std::mem::take(&mut message))).await?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,86 @@
+//! Nodes, queues, schedulers and conflicts.
+
+use axum::Json;
+use axum::extract::State;
+use ohm_cellstate::{NodeId, Rejected, Span};
+use serde::Deserialize;
+
+use super::Shared;
+use super::problem::{InPath, InQuery};
+use crate::api::{ConflictView, NodeAction, NodeView, Problem, QueueView, SchedulerView};
+use crate::protocol::ToAgent;
+use crate::server::recorder::{Durable, Editor};
+use crate::server::views::node_view;
+
+const RECENT: Span = Span::from_secs(15 * 60);
+
+pub async fn nodes(State(app): Shared) -> Result<Json<Vec<NodeView>>, Problem> {
+    let read = |durable: &mut Durable<'_>| {
+        Ok(durable.state.room().nodes().map(|(id, _)| node_view(durable, id)).collect())
+    };
+    app.recorder.read(read).await.map(Json)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ActionQuery {
+    #[serde(default)]
+    force: bool,
+}
+
+pub async fn act_on_node(
+    State(app): Shared,
+    InPath((name, action)): InPath<(String, NodeAction)>,
+    InQuery(ActionQuery { force }): InQuery<ActionQuery>,
+) -> Result<Json<NodeView>, Problem> {
+    let edit = move |editor: &mut Editor<'_>| {
+        Ok(editor.cell_and_links(|cell, links| {
+            let (node, mut dismissed) = (cell.node_id(&name)?, None);
+            match action {
+                NodeAction::Cordon => cell.cordon(node),
+                NodeAction::Drain => cell.drain(node, force),
+                NodeAction::Resume => cell.resume(node),
+                // Their replacements would start while they still ran.
+                NodeAction::Remove
+                    if links.named(&name).is_some() && cell.state().attempts_on(node).len() > 0 =>
+                {
+                    return Err(Rejected::Conflict(format!(
+                        "node {name:?} is live and has tasks; drain it first"
+                    )));
+                }
+                NodeAction::Remove => {
+                    cell.remove(node);
+                    dismissed = links.remove(node, &name);
+                }
+            }
+            Ok((node, dismissed))
+        })?)
+    };
+    let answer = |(node, dismissed): (NodeId, Option<std::sync::Arc<crate::server::links::Link>>),
+                  durable: &mut Durable<'_>| {
+        dismissed.inspect(|link| link.send([ToAgent::Dismissed]));
+        Ok(node_view(durable, node))
+    };
+    app.recorder.change(edit, answer).await.map(Json)
+}
+
+pub async fn queues(State(app): Shared) -> Json<Vec<QueueView>> {
+    Json(app.recorder.overview.load().queues.clone())
+}
+
+pub async fn schedulers(State(app): Shared) -> Json<Vec<SchedulerView>> {
+    Json(app.metrics.scheduler_views())
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ConflictQuery {
+    since: Option<Span>,
+}
+
+pub async fn conflicts(
+    State(app): Shared,
+    InQuery(query): InQuery<ConflictQuery>,
+) -> Json<Vec<ConflictView>> {
+    Json(app.metrics.conflicts.lock().since(app.clock.now() - query.since.unwrap_or(RECENT)))
+}

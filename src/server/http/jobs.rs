@@ -1,0 +1,167 @@
+//! Reading jobs, and acting on them.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use ohm_cellstate::{Job, JobId, Span, Target, WorkState, require};
+use serde::Deserialize;
+use tokio::time::Instant;
+
+use super::Shared;
+use super::problem::{Body, InPath, InQuery};
+use crate::api::{JobView, Problem, Scale, Submitted, Until, Why};
+use crate::server::recorder::{Durable, Editor};
+use crate::server::targets::{self, Found};
+use crate::server::{App, views, why};
+use crate::store::JobFilter;
+
+const LONGEST_WAIT: Span = Span::from_secs(300);
+const DEFAULT_LISTED: usize = 100;
+const MOST_LISTED: usize = 10_000;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct StatusQuery {
+    wait: Option<Span>,
+    #[serde(default)]
+    until: Until,
+}
+
+/// With `wait`, it answers as soon as the target gets as far as `until`, or when the time is up.
+pub async fn status(
+    State(app): Shared,
+    InPath(mut target): InPath<String>,
+    InQuery(query): InQuery<StatusQuery>,
+) -> Result<Json<JobView>, Problem> {
+    let deadline = Instant::now() + query.wait.unwrap_or_default().min(LONGEST_WAIT).into();
+    loop {
+        let (owner, may_wait) =
+            (app.owner.clone(), Instant::now() < deadline && !app.stopping.is_cancelled());
+        let look = move |durable: &mut Durable<'_>| {
+            let found = targets::find(&target, &owner, durable.state, durable.store)?;
+            let (state, tasks) = views::progress(durable.state, &found);
+            Ok(match !may_wait || state.is_final() || query.until == Until::Placed && tasks.pending == 0 {
+                true => Ok(views::job_view(durable, &found)?),
+                // By its id from now on, since `last` may come to mean another job.
+                false => Err((found.name(), durable.watch(found.job.id))),
+            })
+        };
+        match app.recorder.read(look).await? {
+            Ok(view) => return Ok(Json(view)),
+            Err((name, changed)) => {
+                target = name;
+                _ = app.stopping.run_until_cancelled(tokio::time::timeout_at(deadline, changed)).await;
+            }
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ListQuery {
+    state: Option<WorkState>,
+    queue: Option<String>,
+    before: Option<JobId>,
+    limit: Option<usize>,
+}
+
+/// The newest first. `before` takes the last id of one page to give the next.
+pub async fn list(
+    State(app): Shared,
+    InQuery(query): InQuery<ListQuery>,
+) -> Result<Json<Vec<JobView>>, Problem> {
+    let ListQuery { state: wanted, queue, before, limit } = query;
+    let limit = limit.unwrap_or(DEFAULT_LISTED);
+    require!((1..=MOST_LISTED).contains(&limit), "limit", "must be from 1 to {MOST_LISTED}");
+    let read = move |durable: &mut Durable<'_>| {
+        let state = durable.state;
+        let queue_id = queue.as_deref().map(|name| state.layout().leaf(name)).transpose()?;
+
+        let is_listed = |job: &&Job| {
+            before.is_none_or(|before| job.id < before) && queue_id.is_none_or(|queue| job.queue == queue)
+        };
+        let mut jobs: Vec<&Job> = state.jobs().filter(is_listed).collect();
+        jobs.retain(|job| {
+            wanted.is_none_or(|wanted| views::progress(state, &Found::unfinished(job)).0 == wanted)
+        });
+        if jobs.len() > limit {
+            jobs.select_nth_unstable_by_key(limit, |job| Reverse(job.id));
+        }
+        let mut views: Vec<_> = jobs
+            .into_iter()
+            .take(limit)
+            .map(|job| views::job_summary(state, &Found::unfinished(job)))
+            .collect();
+        if wanted.is_none_or(WorkState::is_final) {
+            for past in durable
+                .store
+                .finished_jobs(&JobFilter { owner: None, queue, state: wanted, before }, limit)?
+            {
+                views.push(views::job_summary(state, &past.into()));
+            }
+        }
+        views.sort_unstable_by_key(|view| Reverse(view.id));
+        views.truncate(limit);
+        Ok(views)
+    };
+    app.recorder.read(read).await.map(Json)
+}
+
+pub async fn why(State(app): Shared, InPath(target): InPath<String>) -> Result<Json<Why>, Problem> {
+    let owner = app.owner.clone();
+    let draft = app.recorder.read(move |durable| {
+        why::draft(durable, &targets::find(&target, &owner, durable.state, durable.store)?)
+    });
+    Ok(Json(draft.await?.complete(&app).await))
+}
+
+pub async fn cancel(State(app): Shared, InPath(target): InPath<String>) -> Result<Json<JobView>, Problem> {
+    let cancel = |editor: &mut Editor<'_>, target: Target| {
+        let archive = editor.store().archive_around(target.job, editor.state(), false)?;
+        Ok(editor.cell(|cell| cell.cancel(target, &archive))?)
+    };
+    act(app, target, cancel, view_of).await
+}
+
+pub async fn retry(State(app): Shared, InPath(target): InPath<String>) -> Result<Json<Submitted>, Problem> {
+    let retry = |editor: &mut Editor<'_>, target: Target| {
+        let archive = editor.store().archive_around(target.job, editor.state(), true)?;
+        Ok(editor.cell(|cell| cell.retry(target, &archive))?)
+    };
+    act(app, target, retry, |ids, _, _| Ok(Submitted { ids, warnings: Vec::new() })).await
+}
+
+pub async fn scale(
+    State(app): Shared,
+    InPath(target): InPath<String>,
+    body: Body,
+) -> Result<Json<JobView>, Problem> {
+    let Scale { count } = body.parse()?;
+    act(app, target, move |editor, target| Ok(editor.cell(|cell| cell.scale(target, count))?), view_of).await
+}
+
+fn view_of((): (), target: Target, durable: &Durable<'_>) -> Result<JobView, Problem> {
+    views::job_view(
+        durable,
+        &Found { target, ..targets::find_job(target.job, durable.state, durable.store)? },
+    )
+}
+
+async fn act<T: Send + 'static, R: Send + 'static>(
+    app: Arc<App>,
+    target: String,
+    edit: impl FnOnce(&mut Editor<'_>, Target) -> Result<T, Problem> + Send + 'static,
+    answer: fn(T, Target, &Durable<'_>) -> Result<R, Problem>,
+) -> Result<Json<R>, Problem> {
+    let owner = app.owner.clone();
+    let find_and_edit = move |editor: &mut Editor<'_>| {
+        let target = targets::find(&target, &owner, editor.state(), editor.store())?.target;
+        Ok((edit(editor, target)?, target))
+    };
+    app.recorder
+        .change(find_and_edit, move |(edited, target), durable| answer(edited, target, durable))
+        .await
+        .map(Json)
+}

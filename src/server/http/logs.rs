@@ -1,0 +1,308 @@
+//! Streams a target's output, which stays on the nodes, as lines of JSON.
+//!
+//! The history says which ended attempts wrote anything, so a million silent tasks cost no call to any node.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use base64::Engine;
+use ohm_cellstate::{AttemptId, Job, Name, Target, TaskId};
+use rustc_hash::{FxHashMap, FxHashSet};
+use serde::Deserialize;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Shared;
+use super::problem::{InPath, InQuery};
+use crate::api::{LogData, LogLine, Problem};
+use crate::protocol::{LogChunk, LogRead};
+use crate::server::links::Link;
+use crate::server::recorder::Durable;
+use crate::server::targets::{self, Found, task_name};
+use crate::server::{App, views};
+
+const HISTORY_PAGE: usize = 4096;
+const READS_PER_CALL: usize = 1024;
+/// How often running attempts are asked for more.
+const POLL: Duration = Duration::from_millis(50);
+/// How long the job must be left to change before it is looked at again, so that a busy one is followed in batches.
+const SETTLE: Duration = Duration::from_millis(2);
+/// How long to wait for nodes to reconnect, as after a restart of the server, before their output counts as missing.
+const RECONNECT: Duration = Duration::from_secs(3);
+/// A running attempt may write faster than it is read, so it gets only so many calls in a row.
+const CALLS_PER_TURN: usize = 80;
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct LogQuery {
+    #[serde(default)]
+    follow: bool,
+    /// Earlier attempts too, and not only the one that stands for each task.
+    #[serde(default)]
+    all: bool,
+}
+
+pub async fn stream(
+    State(app): Shared,
+    InPath(target): InPath<String>,
+    InQuery(query): InQuery<LogQuery>,
+) -> Result<impl IntoResponse, Problem> {
+    let owner = app.owner.clone();
+    let find = move |durable: &mut Durable<'_>| {
+        let found = targets::find(&target, &owner, durable.state, durable.store)?;
+        Ok((found.job.into_owned(), found.target))
+    };
+    let (job, target) = app.recorder.read(find).await?;
+    // Short, so that a client that does not read holds up only its own stream.
+    let (output, mut receiver) = mpsc::channel(2);
+    let reconnect_by = Instant::now() + RECONNECT;
+    let reader = Reader {
+        app: app.clone(),
+        job,
+        target,
+        output: output.clone(),
+        cursor: 0,
+        offsets: FxHashMap::default(),
+        reconnect_by,
+    };
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = reader.run(query) => {}
+            () = output.closed() => {}
+            () = app.stopping.cancelled() => {}
+        }
+    });
+    let body = futures_util::stream::poll_fn(move |context| {
+        receiver.poll_recv(context).map(|lines| lines.map(Ok::<Vec<u8>, Infallible>))
+    });
+    Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(body)))
+}
+
+/// An attempt whose output is wanted.
+struct Source {
+    attempt: AttemptId,
+    task: TaskId,
+    number: u32,
+    node: Name,
+    /// How much it wrote, once it has ended.
+    size: Option<u64>,
+    stands_for_task: bool,
+}
+
+/// What there is to read, as of one durable version.
+#[derive(Default)]
+struct Survey {
+    sources: Vec<Source>,
+    is_final: bool,
+    changed: Option<oneshot::Receiver<()>>,
+}
+
+struct Reader {
+    app: Arc<App>,
+    job: Job,
+    target: Target,
+    output: mpsc::Sender<Vec<u8>>,
+    /// How far the history has been read.
+    cursor: u64,
+    /// For attempts that are partly sent.
+    offsets: FxHashMap<AttemptId, [u64; 2]>,
+    reconnect_by: Instant,
+}
+
+impl Reader {
+    async fn run(mut self, query: LogQuery) -> Result<()> {
+        let mut survey = self.survey().await?;
+        if !query.all {
+            let is_live: FxHashSet<_> = survey
+                .sources
+                .iter()
+                .filter(|source| source.size.is_none())
+                .map(|source| source.task)
+                .collect();
+            survey.sources.retain(|source| {
+                source.size.is_none() || source.stands_for_task && !is_live.contains(&source.task)
+            });
+        }
+        survey.sources.sort_by_key(|source| (source.task, source.attempt));
+        loop {
+            let began = Instant::now();
+            for sources in survey
+                .sources
+                .chunk_by(|a, b| a.node == b.node)
+                .flat_map(|sources| sources.chunks(READS_PER_CALL))
+            {
+                self.read(sources, query.follow && !survey.is_final).await?;
+            }
+            if !query.follow || survey.is_final {
+                return self.send(&[LogLine::End]).await;
+            }
+            // The more there was to ask, the longer the pause, so that following costs a bounded share.
+            let (took, is_running) =
+                (began.elapsed(), survey.sources.iter().any(|source| source.size.is_none()));
+            if let Some(changed) = survey.changed {
+                _ = timeout(if is_running { POLL.max(4 * took) } else { Duration::MAX }, changed).await;
+            }
+            sleep(SETTLE.max(took.min(POLL))).await;
+            survey = self.survey().await?;
+            // Ended attempts stay in the order in which they ended, which puts a stage's output after its parents'.
+            let ended = survey.sources.partition_point(|source| source.size.is_some());
+            survey.sources[ended..].sort_by(|a, b| (&a.node, a.task).cmp(&(&b.node, b.task)));
+            self.reconnect_by = Instant::now() + RECONNECT;
+        }
+    }
+
+    async fn survey(&mut self) -> Result<Survey> {
+        let (target, mut sources) = (self.target, Vec::new());
+        let is_wanted = move |task: TaskId| {
+            target.stage.is_none_or(|stage| stage == task.stage) && target.tasks().contains(&task.index.0)
+        };
+        loop {
+            let mut cursor = self.cursor;
+            let read = move |durable: &mut Durable<'_>| {
+                let page = durable.store.attempts_with_output(target.job, &mut cursor, HISTORY_PAGE)?;
+                let (is_last, mut survey) = (page.len() < HISTORY_PAGE, Survey::default());
+                for (past, stands_for_task) in page.into_iter().filter(|(past, _)| is_wanted(past.task)) {
+                    let size = Some(past.report.usage.output.0 as u64);
+                    survey.sources.push(Source {
+                        attempt: past.id,
+                        task: past.task,
+                        number: past.number,
+                        node: past.node,
+                        size,
+                        stands_for_task,
+                    });
+                }
+                if is_last {
+                    let (state, found) = (
+                        durable.state,
+                        Found { target, ..targets::find_job(target.job, durable.state, durable.store)? },
+                    );
+                    let live = target.stages(&found.job).flat_map(|stage| state.attempts_of(stage));
+                    survey.sources.extend(
+                        live.filter(|live| !live.is_queued && live.counts() && is_wanted(live.task)).map(
+                            |live| {
+                                let node = state.room().node(live.charge.node).spec.name.clone();
+                                Source {
+                                    attempt: live.id,
+                                    task: live.task,
+                                    number: live.number,
+                                    node,
+                                    size: None,
+                                    stands_for_task: true,
+                                }
+                            },
+                        ),
+                    );
+                    survey.is_final = views::progress(state, &found).0.is_final();
+                    survey.changed = Some(durable.watch(target.job));
+                }
+                Ok((survey, cursor))
+            };
+            let (page, cursor) = self.app.recorder.read(read).await?;
+            self.cursor = cursor;
+            sources.extend(page.sources);
+            if page.changed.is_some() {
+                return Ok(Survey { sources, ..page });
+            }
+        }
+    }
+
+    /// Reads sources that are all on one node. With `will_ask_again`, running ones can wait for a node that is away.
+    async fn read(&mut self, mut sources: &[Source], will_ask_again: bool) -> Result<()> {
+        let can_wait =
+            |sources: &[Source]| will_ask_again && sources.iter().all(|source| source.size.is_none());
+        let mut calls = 0;
+        while let Some(first) = sources.first() {
+            let offsets = |source: &Source| self.offsets.get(&source.attempt).copied().unwrap_or_default();
+            let reads = sources
+                .iter()
+                .map(|source| LogRead { job: self.job.id, attempt: source.attempt, offsets: offsets(source) })
+                .collect();
+            let reply = match self.link(&first.node).await? {
+                Some(link) => link.read_logs(reads).await,
+                None => None,
+            };
+            let mut lines = Vec::new();
+            let done = match reply {
+                None if can_wait(sources) => return Ok(()),
+                None if Instant::now() < self.reconnect_by => {
+                    sleep(POLL).await;
+                    continue;
+                }
+                None => {
+                    let cause = format!("its output is on node {}, which is not connected", first.node);
+                    lines.push(LogLine::Missing { task: task_name(&self.job, first.task), cause });
+                    sources.len()
+                }
+                Some(reply) => {
+                    let mut chunks = reply.chunks.into_iter().peekable();
+                    for (position, source) in sources.iter().enumerate().take(reply.drained.saturating_add(1))
+                    {
+                        while let Some(chunk) = chunks.next_if(|chunk| chunk.read == position) {
+                            self.note_chunk(source, chunk, &mut lines);
+                        }
+                        if position < reply.drained {
+                            self.note_drained(source, &mut lines);
+                        }
+                    }
+                    calls = if reply.drained == 0 && first.size.is_none() { calls + 1 } else { 0 };
+                    reply.drained.max(usize::from(calls >= CALLS_PER_TURN)).min(sources.len())
+                }
+            };
+            self.send(&lines).await?;
+            sources = &sources[done..];
+        }
+        Ok(())
+    }
+
+    async fn link(&self, node: &Name) -> Result<Option<Arc<Link>>, Problem> {
+        let node = node.clone();
+        self.app.recorder.read(move |durable| Ok(durable.links.named(&node))).await
+    }
+
+    fn note_chunk(&mut self, source: &Source, chunk: LogChunk, lines: &mut Vec<LogLine>) {
+        let LogChunk { stream, offset, data, .. } = chunk;
+        self.offsets.entry(source.attempt).or_default()[stream as usize] = offset + data.len() as u64;
+        let data = match String::from_utf8(data.into()) {
+            Ok(text) => LogData::Text(text),
+            Err(binary) => LogData::Base64(base64::prelude::BASE64_STANDARD.encode(binary.as_bytes())),
+        };
+        lines.push(LogLine::Output {
+            task: task_name(&self.job, source.task),
+            attempt: source.number,
+            stream,
+            offset,
+            data,
+        });
+    }
+
+    fn note_drained(&mut self, source: &Source, lines: &mut Vec<LogLine>) {
+        let Some(size) = source.size else { return };
+        let task = task_name(&self.job, source.task);
+        let read: u64 = self.offsets.remove(&source.attempt).unwrap_or_default().iter().sum();
+        if read < size {
+            let cause =
+                format!("node {} no longer has {} of its {size} bytes of output", source.node, size - read);
+            lines.push(LogLine::Missing { task: task.clone(), cause });
+        }
+        lines.push(LogLine::Closed { task, attempt: source.number });
+    }
+
+    async fn send(&self, lines: &[LogLine]) -> Result<()> {
+        let mut text = Vec::new();
+        for line in lines {
+            serde_json::to_writer(&mut text, line)?;
+            text.push(b'\n');
+        }
+        if !text.is_empty() {
+            self.output.send(text).await?;
+        }
+        Ok(())
+    }
+}

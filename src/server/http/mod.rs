@@ -1,0 +1,122 @@
+//! The routes, and who may call them.
+
+mod cluster;
+mod jobs;
+mod logs;
+mod problem;
+mod submit;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::ws::rejection::WebSocketUpgradeRejection;
+use axum::extract::{Request, State, WebSocketUpgrade};
+use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
+use axum::http::{HeaderMap, Method, StatusCode, Uri};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use subtle::ConstantTimeEq;
+use tokio::sync::Semaphore;
+
+use super::{App, agent_socket};
+use crate::api::Problem;
+use crate::protocol::{self, MAX_MESSAGE_BYTES};
+
+/// Beyond this many requests at once, the answer is 429.
+const MOST_REQUESTS: usize = 10_000;
+
+type Shared = State<Arc<App>>;
+
+pub fn router(app: Arc<App>) -> Router {
+    let for_clients = Router::new()
+        .route("/v1/jobs", get(jobs::list).post(submit::one))
+        .route("/v1/submissions", post(submit::several))
+        .route("/v1/jobs/{target}", get(jobs::status))
+        .route("/v1/jobs/{target}/why", get(jobs::why))
+        .route("/v1/jobs/{target}/logs", get(logs::stream))
+        .route("/v1/jobs/{target}/cancel", post(jobs::cancel))
+        .route("/v1/jobs/{target}/retry", post(jobs::retry))
+        .route("/v1/jobs/{target}/scale", post(jobs::scale))
+        .route("/v1/nodes", get(cluster::nodes))
+        .route("/v1/nodes/{name}/{action}", post(cluster::act_on_node))
+        .route("/v1/queues", get(cluster::queues))
+        .route("/v1/schedulers", get(cluster::schedulers))
+        .route("/v1/conflicts", get(cluster::conflicts))
+        .route_layer(middleware::from_fn_with_state(
+            (app.clone(), Arc::new(Semaphore::new(MOST_REQUESTS))),
+            admit_client,
+        ));
+    Router::new()
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(ready))
+        .route("/metrics", get(metrics))
+        .route(protocol::PATH, get(admit_agent))
+        .merge(for_clients)
+        .fallback(async |uri: Uri| {
+            Problem::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path()))
+        })
+        .method_not_allowed_fallback(async |method: Method| {
+            Problem::new(StatusCode::METHOD_NOT_ALLOWED, format!("this route does not take {method}"))
+        })
+        .with_state(app)
+}
+
+/// `needed` opens the route. `other` is a good token too, but for another kind of work.
+fn check_token(headers: &HeaderMap, needed: &str, other: &str) -> Result<(), Problem> {
+    let header = headers.get(AUTHORIZATION).and_then(|header| header.to_str().ok());
+    let token = header
+        .and_then(|header| header.split_once(' '))
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let is = |token: &str, known: &str| bool::from(token.trim().as_bytes().ct_eq(known.as_bytes()));
+    match token {
+        Some((_, token)) if is(token, needed) => Ok(()),
+        Some((_, token)) if is(token, other) => {
+            Err(Problem::new(StatusCode::FORBIDDEN, "this token is not for this kind of call"))
+        }
+        Some(_) => Err(Problem::new(StatusCode::UNAUTHORIZED, "the token is wrong")),
+        None => Err(Problem::new(
+            StatusCode::UNAUTHORIZED,
+            "send `Authorization: Bearer TOKEN`, with the token in access.json",
+        )),
+    }
+}
+
+async fn admit_client(
+    State((app, places)): State<(Arc<App>, Arc<Semaphore>)>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    check_token(request.headers(), &app.client_token, &app.agent_token)?;
+    let too_many = |_| {
+        Problem::new(
+            StatusCode::TOO_MANY_REQUESTS,
+            format!("{MOST_REQUESTS} requests are under way; try again shortly"),
+        )
+    };
+    let _place = places.try_acquire().map_err(too_many)?;
+    Ok(next.run(request).await)
+}
+
+async fn admit_agent(
+    State(app): Shared,
+    headers: HeaderMap,
+    upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
+) -> Result<Response, Problem> {
+    check_token(&headers, &app.agent_token, &app.client_token)?;
+    let upgrade = upgrade.map_err(|rejection| Problem::new(rejection.status(), rejection.body_text()))?;
+    let upgrade = upgrade
+        .max_message_size(MAX_MESSAGE_BYTES)
+        .max_frame_size(MAX_MESSAGE_BYTES)
+        .read_buffer_size(16 << 10);
+    Ok(upgrade.on_upgrade(|socket| agent_socket::serve(app, socket)))
+}
+
+/// Ready means that a change could be made durable now.
+async fn ready(State(app): Shared) -> Result<&'static str, Problem> {
+    app.recorder.read(|_| Ok("ok\n")).await
+}
+
+async fn metrics(State(app): Shared) -> Result<impl IntoResponse, Problem> {
+    Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], app.metrics.render(&app.recorder.overview.load())?))
+}

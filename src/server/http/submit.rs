@@ -1,0 +1,116 @@
+//! Submitting jobs.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode};
+use ohm_cellstate::limits::MAX_NAME_BYTES;
+use ohm_cellstate::{Invalid, JobId, JobRequest, JobSpec, Name, Parent, StageId, require, validate_jobs};
+use ohm_schedulers::explain_unplaceable;
+use rustc_hash::FxHashMap;
+
+use super::Shared;
+use super::problem::Body;
+use crate::api::{IDEMPOTENCY_KEY, Problem, Submission, Submitted, SubmittedOne};
+use crate::server::App;
+use crate::server::recorder::Editor;
+
+/// A larger body is parsed off the threads that serve requests.
+const QUICK_TO_PARSE: usize = 64 << 10;
+const MOST_WARNINGS: usize = 100;
+
+pub async fn one(
+    State(app): Shared,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<(StatusCode, Json<SubmittedOne>), Problem> {
+    let Submitted { ids, warnings } = submit(app, &headers, body, |body| Ok(vec![body.parse()?])).await?;
+    Ok((StatusCode::CREATED, Json(SubmittedOne { id: ids[0], warnings })))
+}
+
+pub async fn several(
+    State(app): Shared,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<(StatusCode, Json<Submitted>), Problem> {
+    let submitted = submit(app, &headers, body, |body| Ok(body.parse::<Submission>()?.job)).await?;
+    Ok((StatusCode::CREATED, Json(submitted)))
+}
+
+async fn submit(
+    app: Arc<App>,
+    headers: &HeaderMap,
+    body: Body,
+    parse: fn(&Body) -> Result<Vec<JobRequest>, Invalid>,
+) -> Result<Submitted, Problem> {
+    let key = headers.get(IDEMPOTENCY_KEY).map(|key| String::from_utf8_lossy(key.as_bytes()).into_owned());
+    let is_valid = |key: &String| (1..=MAX_NAME_BYTES).contains(&key.len());
+    require!(
+        key.as_ref().is_none_or(is_valid),
+        "Idempotency-Key",
+        "must be 1 to {MAX_NAME_BYTES} bytes long"
+    );
+    let is_quick = body.0.len() <= QUICK_TO_PARSE;
+    let validate = move || validate_jobs(parse(&body)?);
+    let specs = if is_quick {
+        validate()
+    } else {
+        tokio::task::spawn_blocking(validate).await.map_err(anyhow::Error::from)?
+    }?;
+    let (owner, is_embedded) = (app.owner.clone(), app.is_embedded);
+    app.recorder
+        .change(move |editor| accept(editor, &owner, specs, key, is_embedded), |submitted, _| Ok(submitted))
+        .await
+}
+
+fn accept(
+    editor: &mut Editor<'_>,
+    owner: &Name,
+    specs: Vec<JobSpec>,
+    key: Option<String>,
+    is_embedded: bool,
+) -> Result<Submitted, Problem> {
+    if let Some(earlier) =
+        key.as_ref().map(|key| editor.store().submission(owner, key)).transpose()?.flatten()
+    {
+        return Ok(Submitted { ids: earlier.map(JobId).collect(), warnings: Vec::new() });
+    }
+    let parents = specs
+        .iter()
+        .flat_map(|spec| &spec.after)
+        .filter_map(|parent| if let Parent::Job(id) = parent { Some(*id) } else { None });
+    let archive = editor.store().archive_of(parents)?;
+    let ids = editor.cell(|cell| cell.submit(owner, specs, &archive))?;
+    if let (Some(key), Some(first), Some(last)) = (key, ids.first(), ids.last()) {
+        editor.write(|store| store.record_submission(owner, &key, first.0..=last.0));
+    }
+    let (unplaceable, warnings) = find_unplaceable(editor.state(), &ids);
+    if is_embedded {
+        editor.cell(|cell| unplaceable.into_iter().for_each(|stage| cell.give_up(stage)));
+    }
+    Ok(Submitted { ids, warnings })
+}
+
+/// The stages that the cell as it is could never start, and what to tell the submitter about them.
+fn find_unplaceable(state: &ohm_cellstate::State, ids: &[JobId]) -> (Vec<StageId>, Vec<String>) {
+    let (mut stages, mut warnings, mut judged) = (Vec::new(), Vec::new(), FxHashMap::default());
+    for job in ids.iter().filter_map(|id| state.job(*id)) {
+        for (id, stage) in job.stage_ids().zip(&job.stages).take(if job.gang { 1 } else { usize::MAX }) {
+            let likeness = (stage.shape, job.account, job.gang.then_some(job.id));
+            let Some(cause) =
+                judged.entry(likeness).or_insert_with(|| explain_unplaceable(state, job, id.stage))
+            else {
+                continue;
+            };
+            let place = if job.stages.len() > 1 && !job.gang {
+                format!("job {}, stage {}", job.id, stage.spec.name)
+            } else {
+                format!("job {}", job.id)
+            };
+            warnings.extend((warnings.len() < MOST_WARNINGS).then(|| format!("{place}: {cause}")));
+            stages.push(id);
+        }
+    }
+    (stages, warnings)
+}

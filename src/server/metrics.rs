@@ -1,0 +1,292 @@
+//! Prometheus metrics. No label holds a job, a task or a node, so the number of series does not grow with them.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use ohm_cellstate::{
+    Change, Layout, NodeState, Outcome, RefusalKind, SchedulerId, Span, Start, State, TransactionResult,
+    WorkState,
+};
+use ohm_schedulers::pool::RoundReport;
+use ohm_schedulers::{Lineup, SchedulerSpec};
+use parking_lot::Mutex;
+use prometheus::core::Collector;
+use prometheus::{
+    Counter, CounterVec, Gauge, GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec,
+    Opts, Registry, TextEncoder, exponential_buckets,
+};
+use rustc_hash::FxHashMap;
+use strum::VariantArray;
+
+use super::conflicts::Conflicts;
+use super::overview::Overview;
+use crate::api::SchedulerView;
+
+pub struct Metrics {
+    registry: Registry,
+    started: jiff::Timestamp,
+    schedulers: Vec<(SchedulerId, PerScheduler)>,
+    lost_claims: IntCounterVec,
+    attempts_ended: IntCounterVec,
+    jobs_finished: IntCounterVec,
+    syncs: Histogram,
+    pub conflicts: Mutex<Conflicts>,
+}
+
+struct PerScheduler {
+    spec: SchedulerSpec,
+    placements: IntCounter,
+    /// In the order of [`TransactionResult`].
+    transactions: Vec<IntCounter>,
+    /// In the order of [`INCIDENTS`].
+    incidents: [IntCounter; 4],
+    busy: Counter,
+    waits: Histogram,
+    longest_wait: Mutex<Span>,
+}
+
+const INCIDENTS: [&str; 4] = ["panic", "disagreement", "missed_wakeup", "resync"];
+
+/// What a transaction on the database adds to the counters, once it is committed.
+#[derive(Default)]
+pub struct Tally {
+    waits: FxHashMap<SchedulerId, Vec<Span>>,
+    outcomes: [u64; Outcome::VARIANTS.len()],
+    jobs: [u64; WorkState::VARIANTS.len()],
+}
+
+impl Tally {
+    pub fn note(&mut self, change: &Change, before: &State) {
+        match change {
+            Change::Placed(placement) | Change::Promoted(placement) if placement.start != Start::Queued => {
+                let ready = before
+                    .stage(placement.task.stage_id())
+                    .map(|stage| stage.ready_since(placement.task.index));
+                self.waits
+                    .entry(placement.scheduler)
+                    .or_default()
+                    .extend(ready.map(|ready| before.time() - ready));
+            }
+            Change::Ended(ending) => self.outcomes[ending.outcome as usize] += 1,
+            Change::JobFinished(job) => {
+                before.job(*job).iter().for_each(|job| self.jobs[job.final_state() as usize] += 1)
+            }
+            _ => {}
+        }
+    }
+}
+
+fn register<C: Collector + Clone + 'static>(
+    registry: &Registry,
+    collector: prometheus::Result<C>,
+) -> Result<C> {
+    let collector = collector?;
+    registry.register(Box::new(collector.clone()))?;
+    Ok(collector)
+}
+
+impl Metrics {
+    pub fn new(lineup: &Lineup, layout: &Layout) -> Result<Self> {
+        let registry = Registry::new();
+        let counter =
+            |name, help, labels| register(&registry, IntCounterVec::new(Opts::new(name, help), labels));
+        let placements = counter(
+            "ohm_placements_total",
+            "Attempts placed on a node, counted once on disk.",
+            &["scheduler"],
+        )?;
+        let transactions = counter(
+            "ohm_transactions_total",
+            "Transactions with claims, by result.",
+            &["scheduler", "result"],
+        )?;
+        let incidents = counter(
+            "ohm_scheduler_incidents_total",
+            "Events that should be rare, by kind.",
+            &["scheduler", "kind"],
+        )?;
+        let busy = Opts::new(
+            "ohm_scheduler_busy_seconds_total",
+            "Time spent in rounds, over all of a scheduler's threads.",
+        );
+        let busy = register(&registry, CounterVec::new(busy, &["scheduler"]))?;
+        let waits = HistogramOpts::new(
+            "ohm_task_wait_seconds",
+            "From when a task could first start to its placement.",
+        );
+        let waits = register(
+            &registry,
+            HistogramVec::new(waits.buckets(exponential_buckets(0.001, 4.0, 14)?), &["scheduler"]),
+        )?;
+        let syncs = HistogramOpts::new("ohm_sync_seconds", "How long each group commit took.");
+
+        let per_scheduler = |spec: &SchedulerSpec| {
+            let name = &*spec.name;
+            let result = |result| transactions.with_label_values(&[name, <&str>::from(result)]);
+            let metrics = PerScheduler {
+                spec: spec.clone(),
+                placements: placements.with_label_values(&[name]),
+                transactions: TransactionResult::VARIANTS.iter().map(result).collect(),
+                incidents: INCIDENTS.map(|kind| incidents.with_label_values(&[name, kind])),
+                busy: busy.with_label_values(&[name]),
+                waits: waits.with_label_values(&[name]),
+                longest_wait: Mutex::default(),
+            };
+            Some((layout.scheduler_id(name)?, metrics))
+        };
+        let metrics = Self {
+            schedulers: lineup.schedulers().iter().filter_map(per_scheduler).collect(),
+            lost_claims: counter(
+                "ohm_lost_claims_total",
+                "Claims that missed their first choice, by reason.",
+                &["scheduler", "reason"],
+            )?,
+            attempts_ended: counter(
+                "ohm_attempts_ended_total",
+                "Attempts that have ended, by outcome.",
+                &["outcome"],
+            )?,
+            jobs_finished: counter(
+                "ohm_jobs_finished_total",
+                "Jobs that have finished, by state.",
+                &["state"],
+            )?,
+            syncs: register(
+                &registry,
+                Histogram::with_opts(syncs.buckets(exponential_buckets(0.0001, 3.0, 11)?)),
+            )?,
+            conflicts: Mutex::default(),
+            started: jiff::Timestamp::now(),
+            registry,
+        };
+        Outcome::VARIANTS
+            .iter()
+            .for_each(|outcome| _ = metrics.attempts_ended.with_label_values(&[<&str>::from(outcome)]));
+        let final_states = WorkState::VARIANTS.iter().filter(|state| state.is_final());
+        final_states.for_each(|state| _ = metrics.jobs_finished.with_label_values(&[<&str>::from(state)]));
+        Ok(metrics)
+    }
+
+    /// `None` for one that placed a task before a restart and is no longer configured.
+    fn scheduler(&self, id: SchedulerId) -> Option<&PerScheduler> {
+        self.schedulers.iter().find(|(own, _)| *own == id).map(|(_, metrics)| metrics)
+    }
+
+    pub fn count_round(&self, round: &RoundReport<'_>) {
+        let Some(scheduler) = self.scheduler(round.seating.id.scheduler) else { return };
+        let ohm_schedulers::Incidents { panics, disagreements, swept, resyncs } = round.incidents;
+        scheduler
+            .incidents
+            .iter()
+            .zip([panics, disagreements, swept, resyncs])
+            .for_each(|(counter, count)| counter.inc_by(count));
+        scheduler.busy.inc_by(round.busy.as_secs_f64());
+        let verdicts = round.proposal.transactions.iter().zip(&round.receipt.verdicts);
+        for (_, verdict) in verdicts.filter(|(transaction, _)| !transaction.claims.is_empty()) {
+            scheduler.transactions[verdict.result as usize].inc();
+            for loss in &verdict.losses {
+                self.lost_claims
+                    .with_label_values(&[&*scheduler.spec.name, RefusalKind::from(&loss.refusal).into()])
+                    .inc();
+            }
+        }
+        if round.receipt.verdicts.iter().any(|verdict| !verdict.losses.is_empty()) {
+            self.conflicts.lock().record(round);
+        }
+    }
+
+    pub fn count_sync(&self, took: Duration) {
+        self.syncs.observe(took.as_secs_f64());
+    }
+
+    pub fn count_durable(&self, tally: &mut Tally) {
+        for (id, waits) in tally.waits.iter_mut().filter(|(_, waits)| !waits.is_empty()) {
+            if let Some(scheduler) = self.scheduler(*id) {
+                let (histogram, mut longest) = (scheduler.waits.local(), scheduler.longest_wait.lock());
+                waits.iter().for_each(|wait| histogram.observe(wait.as_secs_f64().max(0.0)));
+                *longest = waits.iter().copied().fold(*longest, Span::max);
+                scheduler.placements.inc_by(waits.len() as u64);
+            }
+            waits.clear();
+        }
+        let add = |counters: &IntCounterVec, label: &str, count: &mut u64| {
+            if *count > 0 {
+                counters.with_label_values(&[label]).inc_by(std::mem::take(count));
+            }
+        };
+        Outcome::VARIANTS
+            .iter()
+            .zip(&mut tally.outcomes)
+            .for_each(|(outcome, count)| add(&self.attempts_ended, outcome.into(), count));
+        WorkState::VARIANTS
+            .iter()
+            .zip(&mut tally.jobs)
+            .for_each(|(state, count)| add(&self.jobs_finished, state.into(), count));
+    }
+
+    pub fn scheduler_views(&self) -> Vec<SchedulerView> {
+        let view = |(_, scheduler): &(_, PerScheduler)| {
+            let (spec, count) =
+                (&scheduler.spec, |result: TransactionResult| scheduler.transactions[result as usize].get());
+            SchedulerView {
+                name: spec.name.clone(),
+                policy: spec.policy.to_string(),
+                threads: spec.threads,
+                queues: spec
+                    .queues
+                    .iter()
+                    .map(|queue| if queue.is_empty() { "*".into() } else { queue.clone() })
+                    .collect(),
+                started: self.started,
+                placements: scheduler.placements.get(),
+                transactions: scheduler.transactions.iter().map(IntCounter::get).sum(),
+                conflicts: count(TransactionResult::Conflict),
+                fallbacks: count(TransactionResult::Fallback),
+                refusals: count(TransactionResult::Refused),
+                total_wait_s: scheduler.waits.get_sample_sum(),
+                longest_wait_s: (scheduler.placements.get() > 0)
+                    .then(|| scheduler.longest_wait.lock().as_secs_f64()),
+                busy_s: scheduler.busy.get(),
+            }
+        };
+        self.schedulers.iter().map(view).collect()
+    }
+
+    pub fn render(&self, overview: &Overview) -> Result<String> {
+        let mut families = self.registry.gather();
+        families.extend(gauges(overview)?.gather());
+        Ok(TextEncoder::new().encode_to_string(&families)?)
+    }
+}
+
+/// Made anew for each scrape, so that whatever has left the cell takes its series with it.
+fn gauges(overview: &Overview) -> Result<Registry> {
+    let registry = Registry::new();
+    let gauge = |name, help, labels| register(&registry, GaugeVec::new(Opts::new(name, help), labels));
+    let nodes = gauge("ohm_nodes", "Nodes, by state.", &["state"])?;
+    for state in NodeState::VARIANTS.iter().filter(|state| **state != NodeState::Removed) {
+        nodes
+            .with_label_values(&[state.to_string()])
+            .set(overview.nodes.get(state).copied().unwrap_or(0) as f64);
+    }
+    let capacity =
+        gauge("ohm_cell_capacity", "What the cell has: CPUs, bytes, GPUs or a count.", &["resource"])?;
+    let used =
+        gauge("ohm_cell_used", "What tasks have been given: CPUs, bytes, GPUs or a count.", &["resource"])?;
+    for (resource, total) in overview.capacity.iter() {
+        capacity.with_label_values(&[resource.to_string()]).set(resource.in_base_units(total));
+        used.with_label_values(&[resource.to_string()])
+            .set(resource.in_base_units(overview.used.get(&resource)));
+    }
+    let share = gauge("ohm_queue_share_ratio", "A queue's dominant share of the cell.", &["queue"])?;
+    let tasks = gauge("ohm_queue_tasks", "A queue's unfinished tasks, by state.", &["queue", "state"])?;
+    for (name, load) in overview.queues.iter().filter_map(|queue| Some((&*queue.name, queue.load.as_ref()?)))
+    {
+        share.with_label_values(&[name]).set(load.share_percent / 100.0);
+        tasks.with_label_values(&[name, "pending"]).set(load.pending as f64);
+        tasks.with_label_values(&[name, "running"]).set(load.running as f64);
+    }
+    register(&registry, Gauge::new("ohm_holds", "Waiting jobs for which room is held."))?
+        .set(overview.holds as f64);
+    Ok(registry)
+}

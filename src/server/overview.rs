@@ -1,0 +1,85 @@
+//! Totals of the durable state, published so that metrics and lists of queues wait for no lock and no disk.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use ohm_cellstate::{Amounts, Milli, NodeState, QueueId, Span, State, Time};
+use ohm_schedulers::pool::Clock;
+
+use super::views::queue_views;
+use crate::api::{QueueLoad, QueueView};
+
+/// Building one looks at every node and job. After one that took a time t, the next waits this many t.
+const COST_RATIO: i64 = 50;
+/// One that is quicker to build than this is always built, so a small cell's is never behind.
+const NEGLIGIBLE: Span = Span(20);
+
+#[derive(Default)]
+pub struct Overview {
+    pub capacity: Amounts,
+    pub used: Amounts,
+    pub nodes: BTreeMap<NodeState, u64>,
+    pub queues: Vec<QueueView>,
+    pub holds: usize,
+}
+
+impl Overview {
+    fn of(state: &State) -> Self {
+        let (ledger, layout) = (state.room().ledger(), state.layout());
+        let mut nodes = BTreeMap::new();
+        state.room().nodes().for_each(|(_, node)| *nodes.entry(node.status.state()).or_default() += 1);
+        let mut loads = vec![QueueLoad::default(); layout.queue_slots()];
+        for job in state.jobs() {
+            let counts = job.counts();
+            for (queue, _) in layout.ancestry(job.queue) {
+                let load = &mut loads[queue.index()];
+                (load.jobs, load.running, load.pending) =
+                    (load.jobs + 1, load.running + counts.running, load.pending + counts.pending);
+            }
+        }
+        let queues = queue_views(layout, |id| {
+            let share_percent =
+                100.0 * ledger.used(id).dominant_share(ledger.capacity(), Milli::ONE).as_f64();
+            Some(QueueLoad {
+                used: ledger.used(id).into(),
+                share_percent,
+                ..std::mem::take(&mut loads[id.index()])
+            })
+        });
+        Self {
+            capacity: ledger.capacity().clone(),
+            used: ledger.used(QueueId::ROOT).clone(),
+            nodes,
+            queues,
+            holds: state.room().holds().len(),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Publisher {
+    published: Arc<ArcSwap<Overview>>,
+    is_behind: bool,
+    not_before: Time,
+}
+
+impl Publisher {
+    pub fn published(&self) -> Arc<ArcSwap<Overview>> {
+        self.published.clone()
+    }
+
+    pub fn next_deadline(&self) -> Time {
+        if self.is_behind { self.not_before } else { Time::NEVER }
+    }
+
+    pub fn publish(&mut self, state: &State, has_changed: bool, clock: Clock) {
+        self.is_behind |= has_changed;
+        let began = clock.now();
+        if self.next_deadline() <= began {
+            self.published.store(Arc::new(Overview::of(state)));
+            let excess = (clock.now() - began).0 - NEGLIGIBLE.0;
+            (self.is_behind, self.not_before) = (false, began + Span(excess.max(0) * COST_RATIO));
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! The server's SQLite database: a snapshot of the cell, the log of changes since, and the history.
+//!
+//! Writes gather in one open transaction until [`Store::commit`], which is the only point where anything is synced.
+
+mod history;
+
+use std::fs::{self, File};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use ohm_cellstate::{Batch, Snapshot, Span, State};
+use rusqlite::{Connection, Params, params};
+
+pub use self::history::{FinishedJob, JobFilter, PastAttempt};
+use crate::home;
+use crate::protocol::{self, CellId};
+
+/// Raised whenever the tables, or the encoding of anything in them, change.
+const FORMAT: u32 = 1;
+/// The log is folded into a snapshot once it is this long and longer than the last snapshot, so that
+/// folding costs a constant per change and a restart replays no more than the state is large.
+const SHORTEST_FOLDED_LOG: usize = 16 << 20;
+/// Well under the largest value that SQLite stores.
+const PART_BYTES: usize = 64 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Durability {
+    Synced,
+    /// For a cell that is thrown away when its process ends.
+    Scratch,
+}
+
+pub struct Store {
+    connection: Connection,
+    pub cell_id: CellId,
+    /// Encoded batches that have not been inserted yet.
+    unwritten: Vec<u8>,
+    log_bytes: usize,
+    snapshot_bytes: usize,
+    history: history::Counts,
+    _lock: File,
+}
+
+impl Store {
+    /// Opens the directory, or sets up a new one, and recovers the state.
+    pub fn open(dir: &Path, durability: Durability) -> Result<(Self, State)> {
+        home::create_private_dir(dir)?;
+        let lock = home::try_lock(&dir.join("lock"))?
+            .with_context(|| format!("another server is already running on {}", dir.display()))?;
+        let path = dir.join("cell.sqlite");
+        Self::recover(&path, &dir.join("created"), durability, lock)
+            .with_context(|| format!("cannot open {}", path.display()))
+    }
+
+    fn recover(path: &Path, marker: &Path, durability: Durability, lock: File) -> Result<(Self, State)> {
+        // SQLite takes a missing or empty file for a new database.
+        let has_contents = fs::metadata(path).is_ok_and(|file| file.len() > 0);
+        ensure!(
+            has_contents || !marker.exists(),
+            "it is missing or empty; restore it, or remove its directory to start afresh"
+        );
+        let connection = Connection::open(path)?;
+        let format: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        ensure!(
+            format <= FORMAT,
+            "it has format {format}, from a newer version of ohm; this one reads up to {FORMAT}"
+        );
+        // The directory's lock already keeps other servers out, and this spares each transaction its file locks.
+        connection.pragma_update(None, "locking_mode", "EXCLUSIVE")?;
+        connection.pragma_update(None, "journal_mode", "WAL")?;
+        connection.pragma_update(
+            None,
+            "synchronous",
+            if durability == Durability::Synced { "FULL" } else { "OFF" },
+        )?;
+        connection.pragma_update(None, "journal_size_limit", 64 << 20)?;
+        connection.set_prepared_statement_cache_capacity(64);
+        if format == 0 {
+            ensure!(!marker.exists(), "it is damaged: it has no tables");
+            let id = rand::random::<u64>() >> 1;
+            let schema = include_str!("schema.sql");
+            connection.execute_batch(&format!(
+                "BEGIN; {schema} INSERT INTO cell VALUES ({id}, 0); PRAGMA user_version = {FORMAT}; COMMIT;"
+            ))?;
+        }
+        if !marker.exists() && durability == Durability::Synced {
+            home::replace_file(marker, b"")?;
+        }
+
+        let cell_id = CellId(connection.query_one("SELECT id FROM cell", [], |row| row.get(0))?);
+        let history = history::Counts::read(&connection)?;
+        let mut store = Self {
+            connection,
+            cell_id,
+            unwritten: Vec::new(),
+            log_bytes: 0,
+            snapshot_bytes: 0,
+            history,
+            _lock: lock,
+        };
+        let mut snapshot = Vec::new();
+        store.snapshot_bytes = store.read_checked("snapshot", |part| Ok(snapshot.extend_from_slice(part)))?;
+        let mut state = match snapshot.is_empty() {
+            true => State::default(),
+            false => postcard::from_bytes::<Snapshot>(&snapshot).context("the snapshot is damaged")?.into(),
+        };
+        store.log_bytes = store.read_checked("log", |group| {
+            for batch in protocol::decode::<Batch>(group).context("the log is damaged")? {
+                ensure!(
+                    batch.from.follows(state.version()),
+                    "the log is damaged: it goes from version {} to {}",
+                    state.version(),
+                    batch.from
+                );
+                state.apply_batch(&batch, |_, _| {});
+            }
+            Ok(())
+        })?;
+        Ok((store, state))
+    }
+
+    /// Passes each row's body on in order, and returns their total size.
+    fn read_checked(&self, table: &str, mut read: impl FnMut(&[u8]) -> Result<()>) -> Result<usize> {
+        let mut statement =
+            self.connection.prepare(&format!("SELECT checksum, body FROM {table} ORDER BY rowid"))?;
+        let (mut rows, mut bytes) = (statement.query([])?, 0);
+        while let Some(row) = rows.next()? {
+            let body = row.get_ref(1)?.as_blob()?;
+            if crc32fast::hash(body) != row.get::<_, u32>(0)? {
+                bail!("the {table} is damaged: a checksum does not match");
+            }
+            bytes += body.len();
+            read(body)?;
+        }
+        Ok(bytes)
+    }
+
+    /// How long agents' tasks may outlast their last contact, under the leases that earlier servers granted.
+    pub fn patience(&self) -> Result<Span> {
+        Ok(Span(self.connection.query_one("SELECT patience FROM cell", [], |row| row.get(0))?))
+    }
+
+    pub fn set_patience(&self, patience: Span) -> Result<()> {
+        self.write("UPDATE cell SET patience = ?", [patience.0]).map(drop)
+    }
+
+    pub fn append(&mut self, batch: &Batch) -> Result<()> {
+        protocol::encode(batch, &mut self.unwritten);
+        if self.unwritten.len() > PART_BYTES { self.write_log() } else { Ok(()) }
+    }
+
+    /// Makes everything so far durable, and says whether there was anything. `state` is what it adds up to.
+    pub fn commit(&mut self, state: &State) -> Result<bool> {
+        if self.log_bytes + self.unwritten.len() > self.snapshot_bytes.max(SHORTEST_FOLDED_LOG) {
+            self.fold_log(state)?;
+        }
+        self.write_log()?;
+        let is_open = !self.connection.is_autocommit();
+        if is_open {
+            self.connection.prepare_cached("COMMIT")?.execute([])?;
+        }
+        Ok(is_open)
+    }
+
+    /// Replaces the snapshot and empties the log.
+    pub fn fold_log(&mut self, state: &State) -> Result<()> {
+        let snapshot = postcard::to_stdvec(&state.snapshot())?;
+        self.write("DELETE FROM snapshot", [])?;
+        self.write("DELETE FROM log", [])?;
+        for part in snapshot.chunks(PART_BYTES) {
+            self.write(
+                "INSERT INTO snapshot (checksum, body) VALUES (?, ?)",
+                params![crc32fast::hash(part), part],
+            )?;
+        }
+        (self.snapshot_bytes, self.log_bytes) = (snapshot.len(), 0);
+        self.unwritten.clear();
+        Ok(())
+    }
+
+    fn write_log(&mut self) -> Result<()> {
+        let group = std::mem::take(&mut self.unwritten);
+        if !group.is_empty() {
+            self.write(
+                "INSERT INTO log (checksum, body) VALUES (?, ?)",
+                params![crc32fast::hash(&group), group],
+            )?;
+            self.log_bytes += group.len();
+        }
+        Ok(())
+    }
+
+    fn write(&self, sql: &str, parameters: impl Params) -> Result<usize> {
+        if self.connection.is_autocommit() {
+            self.connection.prepare_cached("BEGIN")?.execute([])?;
+        }
+        Ok(self.connection.prepare_cached(sql)?.execute(parameters)?)
+    }
+}
