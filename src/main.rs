@@ -5,6 +5,7 @@ mod api;
 mod cli;
 mod config;
 mod files;
+mod flags;
 mod home;
 mod protocol;
 mod server;

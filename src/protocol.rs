@@ -19,6 +19,14 @@ pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 /// Items are added to a message until it is this large.
 pub const FULL_MESSAGE_BYTES: usize = 1 << 20;
 
+/// All simulated nodes share it: launching one of their tasks again after a restart harms nothing.
+pub const SIMULATED_IDENTITY: u64 = 0;
+
+/// The variables that a task gets from its submitter without asking, or else from its agent.
+pub fn is_passed_by_default(variable: &str) -> bool {
+    matches!(variable, "PATH" | "HOME" | "LANG" | "LANGUAGE" | "TZ") || variable.starts_with("LC_")
+}
+
 pub fn encode(item: &impl Serialize, message: &mut Vec<u8>) {
     *message = postcard::to_extend(item, std::mem::take(message)).expect("a vector always has room");
 }

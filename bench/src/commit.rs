@@ -174,11 +174,14 @@ struct Load<'a> {
 
 impl Load<'_> {
     fn run(mut self, start: &Barrier, duration: Duration, results: &Results) -> (u64, Duration) {
+        // Fills the cell and replaces every task once, so that the timed part starts from a fragmented one.
         while self.unasked_cpu > 0 {
             self.turn(0);
         }
-        // Replaces every task once, so that the timed part starts from a fragmented cell and not a neat one.
-        (0..self.running.len().div_ceil(TURNOVER)).for_each(|_| _ = self.turn(TURNOVER));
+        let mut unreplaced = self.running.len() as i64;
+        while unreplaced > 0 {
+            unreplaced -= self.turn(TURNOVER).max(1) as i64;
+        }
         if start.wait().is_leader() {
             [&results.all, &results.conflicts, &results.fallbacks]
                 .iter()
@@ -187,16 +190,20 @@ impl Load<'_> {
         start.wait();
         let (began, mut placements) = (Instant::now(), 0);
         while began.elapsed() < duration {
-            placements += self.turn(TURNOVER.min(self.running.len().div_ceil(64)));
+            placements += self.turn(TURNOVER);
         }
         (placements, began.elapsed())
     }
 
     /// Ends some tasks, picked at random, submits jobs to make up for them, and runs a round.
     fn turn(&mut self, ends: usize) -> u64 {
-        let ended: Vec<_> = (0..ends.min(self.running.len()))
+        // No more than the round can replace, nor than would make the cell noticeably less full.
+        let ends = ends.saturating_sub(self.waiting).min(self.running.len().div_ceil(100));
+        let ended: Vec<_> = (0..ends)
             .map(|_| self.running.swap_remove(self.rng.random_range(0..self.running.len())))
             .collect();
+        self.unasked_cpu +=
+            ended.iter().map(|(_, shape)| self.worker.state().room().shape(*shape).demand.cpu.0).sum::<i64>();
         let mut jobs = Vec::new();
         while self.unasked_cpu > 0 && self.waiting < 2 * TURNOVER {
             let stage = &self.stages[self.rng.random_range(0..TASKS.len())];
@@ -205,12 +212,13 @@ impl Load<'_> {
             self.waiting += count as usize;
             jobs.push(JobSpec::new(self.queue.clone(), StageSpec { count, ..stage.clone() }));
         }
-        self.unasked_cpu += self.shared.edit(|cell| {
-            let cpu =
-                ended.iter().map(|(_, shape)| cell.state().room().shape(*shape).demand.cpu.0).sum::<i64>();
-            ended.iter().for_each(|(attempt, _)| cell.end(*attempt, Exit::SUCCESS.into()));
+        self.shared.edit(|cell| {
+            cell.end_each(
+                ended,
+                |(attempt, _)| *attempt,
+                |cell, (attempt, _)| cell.end(attempt, Exit::SUCCESS.into()),
+            );
             cell.submit(&self.owner, jobs, &Archive::new()).expect("the jobs are valid");
-            cpu
         });
         self.worker.wake();
         match self.worker.step() {

@@ -4,10 +4,16 @@ use std::fmt;
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use crate::{AttemptId, Bytes, Charge, NodeId, SchedulerId, Span, TaskId, Time};
 
+/// Closing a few gaps is not worth the attempts that it would touch.
+const TOLERATED_GAPS: usize = 64;
+
+/// It fills one cache line.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[repr(align(64))]
 pub struct Attempt {
     pub id: AttemptId,
     pub task: TaskId,
@@ -23,10 +29,10 @@ pub struct Attempt {
     /// It has been told to stop, and keeps its room until it has.
     pub stop: Option<StopReason>,
     #[serde(skip)]
-    pub(crate) position_on_node: u32,
-    #[serde(skip)]
     pub(crate) position_in_stage: u32,
 }
+
+const _: () = assert!(size_of::<Option<Attempt>>() == 64);
 
 impl Attempt {
     /// False once the task's other attempt has won.
@@ -62,6 +68,8 @@ pub enum Exit {
     Lost,
     /// It never started, and now never will.
     Returned,
+    /// The node could not start it, through no fault of the task.
+    NodeFault(Box<str>),
 }
 
 impl Exit {
@@ -79,6 +87,7 @@ impl fmt::Display for Exit {
             Self::Stopped => f.write_str("was stopped"),
             Self::Lost => f.write_str("was lost with its node"),
             Self::Returned => f.write_str("never started"),
+            Self::NodeFault(cause) => write!(f, "could not start, through a fault of the node: {cause}"),
         }
     }
 }
@@ -130,11 +139,42 @@ impl From<Exit> for Report {
     }
 }
 
-/// The live attempts, by id and by node. Each stage keeps its own list of slots, which this table maintains too.
+/// The slots of a stage's live attempts. One that ends leaves a gap, so that ending it touches no other attempt.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct LiveList {
+    slots: Vec<u32>,
+    len: u32,
+}
+
+impl LiveList {
+    const GAP: u32 = u32::MAX;
+
+    pub fn len(&self) -> usize {
+        self.len as usize
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Before the first attempt, so that a small stage's list never has to grow.
+    #[inline]
+    pub fn make_room(&mut self, others_waiting: u32) {
+        if self.slots.capacity() == 0 {
+            self.slots.reserve_exact(TOLERATED_GAPS.min(1 + others_waiting as usize));
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = u32> {
+        self.slots.iter().copied().filter(|slot| *slot != Self::GAP)
+    }
+}
+
+/// The live attempts, by id and by node. It maintains each stage's [`LiveList`] too.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Attempts {
     slots: Vec<Option<Attempt>>,
-    by_node: Vec<Vec<u32>>,
+    by_node: Vec<SmallVec<[u32; 14]>>,
     /// An original and its backup, in both directions.
     pub twins: FxHashMap<AttemptId, AttemptId>,
 }
@@ -162,36 +202,40 @@ impl Attempts {
     }
 
     pub fn on_node(&self, node: NodeId) -> impl ExactSizeIterator<Item = &Attempt> {
-        self.by_node.get(node.index()).map_or(&[][..], Vec::as_slice).iter().map(|slot| self.at(*slot))
+        self.by_node.get(node.index()).map_or(&[][..], SmallVec::as_slice).iter().map(|slot| self.at(*slot))
     }
 
-    #[inline]
-    pub fn insert(&mut self, mut attempt: Attempt, in_stage: &mut Vec<u32>) {
+    #[inline(always)]
+    pub fn insert(&mut self, mut attempt: Attempt, in_stage: &mut LiveList) {
         let (slot, node) = (attempt.id.slot(), attempt.charge.node.index());
         if slot >= self.slots.len() {
             self.slots.resize(slot + 1, None);
         }
         if node >= self.by_node.len() {
-            self.by_node.resize(node + 1, Vec::new());
+            self.by_node.resize(node + 1, SmallVec::new());
         }
-        attempt.position_on_node = self.by_node[node].len() as u32;
-        attempt.position_in_stage = in_stage.len() as u32;
+        attempt.position_in_stage = in_stage.slots.len() as u32;
         self.by_node[node].push(slot as u32);
-        in_stage.push(slot as u32);
+        in_stage.slots.push(slot as u32);
+        in_stage.len += 1;
         self.slots[slot] = Some(attempt);
     }
 
     #[inline]
-    pub fn remove(&mut self, id: AttemptId, in_stage: &mut Vec<u32>) {
+    pub fn remove(&mut self, id: AttemptId, in_stage: &mut LiveList) {
         let attempt = self.slots[id.slot()].take().expect("changes name only live attempts");
         let on_node = &mut self.by_node[attempt.charge.node.index()];
-        on_node.swap_remove(attempt.position_on_node as usize);
-        if let Some(&moved) = on_node.get(attempt.position_on_node as usize) {
-            self.at_mut(moved).position_on_node = attempt.position_on_node;
-        }
-        in_stage.swap_remove(attempt.position_in_stage as usize);
-        if let Some(&moved) = in_stage.get(attempt.position_in_stage as usize) {
-            self.at_mut(moved).position_in_stage = attempt.position_in_stage;
+        let position = on_node.iter().position(|slot| *slot as usize == id.slot());
+        on_node.swap_remove(position.expect("a live attempt is listed on its node"));
+        in_stage.slots[attempt.position_in_stage as usize] = LiveList::GAP;
+        in_stage.len -= 1;
+        if in_stage.slots.len() > 2 * in_stage.len() + TOLERATED_GAPS {
+            in_stage.slots.retain(|slot| *slot != LiveList::GAP);
+            in_stage
+                .slots
+                .iter()
+                .zip(0..)
+                .for_each(|(slot, position)| self.at_mut(*slot).position_in_stage = position);
         }
         if !self.twins.is_empty()
             && let Some(twin) = self.twins.remove(&id)

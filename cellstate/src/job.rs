@@ -6,6 +6,7 @@ use std::ops::{AddAssign, Range};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use crate::attempt::LiveList;
 use crate::{
     AccountId, Ask, Fate, JobId, Name, NodeId, Outcome, QueueId, ShapeId, Span, StageId, StageIndex,
     StageSpec, Start, TaskIndex, TaskSet, Time,
@@ -155,7 +156,7 @@ pub struct Stage {
     setbacks: Option<Box<Setbacks>>,
     /// The slots of its live attempts, in states that track attempts.
     #[serde(skip)]
-    pub(crate) live: Vec<u32>,
+    pub(crate) live: LiveList,
 }
 
 impl Stage {
@@ -173,13 +174,21 @@ impl Stage {
             running: 0,
             succeeded: 0,
             setbacks: None,
-            live: Vec::new(),
+            live: LiveList::default(),
         }
     }
 
     #[inline]
     pub fn has_ready_tasks(&self) -> bool {
         self.opened.is_some() && !self.waiting.is_empty()
+    }
+
+    /// Reads the fields that the end of an attempt uses. See [`State::warm`](crate::State::warm).
+    #[inline]
+    pub(crate) fn warm(&self) {
+        let Self { spec, opened, waiting, running, setbacks, live, .. } = self;
+        let flags = [spec.rules.is_service(), opened.is_some(), setbacks.is_some()].map(u32::from);
+        std::hint::black_box(flags.iter().sum::<u32>() ^ waiting.len() ^ running ^ live.len() as u32);
     }
 
     pub fn delayed(&self) -> Option<&TaskSet> {

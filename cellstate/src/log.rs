@@ -24,6 +24,11 @@ impl ChangeLog {
         self.batches.push_back(batch);
     }
 
+    /// Keeps the newest, which tells a replica that is level from one that is not.
+    pub fn drop_before(&mut self, version: Version) {
+        while self.batches.len() > 1 && self.batches.pop_front_if(|batch| batch.to() <= version).is_some() {}
+    }
+
     /// The batches after `version`, unless some of them have been dropped.
     pub fn since(&self, version: Version) -> Option<Vec<Arc<Batch>>> {
         let newer = self.batches.iter().rev().take_while(|batch| batch.from >= version).count();

@@ -25,7 +25,7 @@ pub enum Refusal {
     UserLimit {
         resource: Resource,
     },
-    /// What is left under the queue's limit is held for this job.
+    /// What is left under the queue's limit, or its limit for the user, is held for this job.
     HeadroomHeld {
         queue: QueueId,
         job: JobId,

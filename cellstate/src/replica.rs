@@ -43,7 +43,7 @@ impl Replica {
         };
         for job in source.jobs.values().filter(|job| scope.covers(job, source.layout())) {
             let mut job = job.clone();
-            job.stages.iter_mut().for_each(|stage| stage.live = Vec::new());
+            job.stages.iter_mut().for_each(|stage| stage.live = Default::default());
             state.insert_job(job);
         }
         Self { state, draft: Vec::new() }
@@ -54,11 +54,11 @@ impl Replica {
         &self.state
     }
 
-    /// Drops the draft and applies the next batch. `before` sees each change first.
+    /// Applies the next batch. `before` sees each change first.
     #[inline]
     pub fn catch_up(&mut self, batch: &Batch, before: impl FnMut(&Change, &State)) {
         assert_eq!(batch.from, self.state.version, "a replica takes every batch, in order");
-        self.undo_draft(0);
+        assert!(self.draft.is_empty(), "changes are applied to the true state");
         self.state.apply_batch(batch, before);
     }
 

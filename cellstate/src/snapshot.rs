@@ -70,7 +70,7 @@ impl From<Snapshot<'_>> for State {
         }
         for job in snapshot.jobs {
             let mut job = Box::new(job.into_owned());
-            job.stages.iter_mut().for_each(|stage| stage.live.clear());
+            job.stages.iter_mut().for_each(|stage| stage.live = Default::default());
             state.insert_job(job);
         }
         for attempt in snapshot.attempts {

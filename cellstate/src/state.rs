@@ -3,12 +3,16 @@
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use crate::attempt::Attempts;
 use crate::{
     Attempt, AttemptId, Batch, Change, Charge, Ending, Fate, Job, JobId, Layout, NodeId, OccupantId, Outcome,
     Placement, Room, Scope, Stage, StageId, Start, TaskId, TaskSet, Time, Version,
 };
+
+/// Few enough that what is read for them is still in the nearest cache when it is used.
+pub(crate) const WARMED_AT_ONCE: usize = 32;
 
 /// Nodes, queues and holds; the jobs in its [`Scope`]; and, if that is the whole cell, the live attempts.
 #[derive(Clone, Debug, Default)]
@@ -85,7 +89,7 @@ impl State {
     }
 
     pub fn attempts_of(&self, stage: StageId) -> impl Iterator<Item = &Attempt> {
-        self.stage(stage).into_iter().flat_map(|stage| &stage.live).map(|slot| self.attempts.at(*slot))
+        self.stage(stage).into_iter().flat_map(|stage| stage.live.iter()).map(|slot| self.attempts.at(slot))
     }
 
     /// The other live attempt of the same task.
@@ -98,13 +102,49 @@ impl State {
     #[inline]
     pub fn apply_batch(&mut self, batch: &Batch, mut before: impl FnMut(&Change, &Self)) {
         (self.version, self.time) = (batch.from, batch.at);
-        for change in &batch.changes {
-            before(change, self);
-            self.apply(change);
+        for changes in batch.changes.chunks(WARMED_AT_ONCE) {
+            let mut ended = SmallVec::<[_; WARMED_AT_ONCE]>::new();
+            for change in changes {
+                match change {
+                    Change::Placed(placement) => self.warm_node(placement.charge.node),
+                    Change::Ended(ending) => {
+                        self.warm_node(ending.charge.node);
+                        ended.push(ending.task.stage_id());
+                    }
+                    _ => {}
+                }
+            }
+            self.warm(ended.into_iter());
+            for change in changes {
+                before(change, self);
+                self.apply(change);
+            }
+        }
+    }
+
+    /// Reads what the ends of tasks of these stages will change.
+    ///
+    /// Tasks end all over a large cell, so each end misses the cache several times, one miss after another.
+    /// In short loops that do nothing else, the processor has many of those misses in flight at once.
+    #[inline]
+    pub(crate) fn warm(&self, stages: impl Iterator<Item = StageId>) {
+        let mut found = SmallVec::<[_; WARMED_AT_ONCE]>::new();
+        stages.for_each(|stage| found.extend(self.job(stage.job).map(|job| (job, stage.stage))));
+        for (job, stage) in found {
+            std::hint::black_box(job.account.0 ^ u32::from(job.gang));
+            job.stages.get(stage.index()).inspect(|stage| stage.warm());
         }
     }
 
     #[inline]
+    pub(crate) fn warm_node(&self, node: NodeId) {
+        if node.index() < self.room.node_slots() {
+            let [cpu, memory, _] = self.room.headroom(node);
+            std::hint::black_box(cpu ^ memory ^ self.attempts.on_node(node).len() as i64);
+        }
+    }
+
+    #[inline(always)]
     pub(crate) fn apply(&mut self, change: &Change) {
         self.version = self.version.plus(1);
         match change {
@@ -199,11 +239,13 @@ impl State {
     }
 
     fn edit_job(&mut self, id: JobId, edit: impl FnOnce(&mut Job)) {
-        self.jobs.get_mut(&id).map(|job| edit(job));
+        if let Some(job) = self.jobs.get_mut(&id) {
+            edit(job);
+        }
     }
 
     /// Does nothing for a job outside the scope. `edit` is also told whether the job is a gang.
-    #[inline]
+    #[inline(always)]
     fn edit_stage(&mut self, id: StageId, edit: impl FnOnce(&mut Stage, Option<&mut Attempts>, bool)) {
         let Some(job) = self.jobs.get_mut(&id.job) else { return };
         let stage = &mut job.stages[id.stage.index()];
@@ -212,7 +254,7 @@ impl State {
         self.ready_stages += usize::from(stage.has_ready_tasks());
     }
 
-    #[inline]
+    #[inline(always)]
     fn place(&mut self, placement: &Placement) {
         let Placement { attempt: id, task, charge, scheduler, start, .. } = *placement;
         let (is_queued, is_backup, since) = (start == Start::Queued, start == Start::Backup, self.time);
@@ -236,9 +278,10 @@ impl State {
                     is_queued,
                     is_backup,
                     stop: None,
-                    position_on_node: 0,
+
                     position_in_stage: 0,
                 };
+                stage.live.make_room(stage.waiting.len());
                 attempts.insert(attempt, &mut stage.live);
             }
         });
@@ -258,7 +301,7 @@ impl State {
         });
     }
 
-    #[inline]
+    #[inline(always)]
     fn end(&mut self, ending: &Ending) {
         let Ending { attempt, task, charge, account, was_queued, outcome, fate, .. } = *ending;
         let now = self.time;

@@ -7,10 +7,13 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use ohm_cellstate::{
-    AccountId, Job, JobId, Ledger, QueueId, Refusal, ShapeId, Share, Span, StageId, StageIndex, State, Time,
+    AccountId, Amounts, Job, JobId, Ledger, QueueId, Refusal, ShapeId, Share, Span, StageId, StageIndex,
+    State, Time,
 };
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
+
+use crate::placeable::must_start;
 
 /// A policy's order within a line; the lowest goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,8 +28,8 @@ impl Rank {
     }
 }
 
-/// Ranks a job, given how many tasks of which stage it has already been given in this round.
-pub type Ranking = fn(&Job, (StageIndex, u32), &Ledger) -> Rank;
+/// Ranks a job, given what it uses, with what this round has drafted for it.
+pub type Ranking = fn(&Job, &Amounts, &Ledger) -> Rank;
 
 /// A stage's place in its line. Among equal ranks, the older job goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -128,13 +131,14 @@ impl Line {
         self.is_open && !self.is_empty()
     }
 
-    /// Whether it waits for something that other jobs of its queue could take from it.
-    pub fn blocks_others(&self) -> bool {
-        use Refusal::{HeadroomHeld, QueueLimit};
-        matches!(
-            self.wait,
-            Some(Wait::NoRoom | Wait::Behind(_) | Wait::Limit(QueueLimit { .. } | HeadroomHeld { .. }))
-        )
+    /// Whether it waits for something that other jobs could take from it.
+    pub fn is_blocked(&self) -> bool {
+        matches!(self.wait, Some(Wait::NoRoom | Wait::Limit(_) | Wait::Behind(_)))
+    }
+
+    /// Whether only its own user's jobs compete for what it waits for.
+    pub fn is_at_user_limit(&self) -> bool {
+        matches!(self.wait, Some(Wait::Limit(Refusal::UserLimit { .. })))
     }
 
     pub(crate) fn close(&mut self, wait: Wait) {
@@ -153,7 +157,8 @@ struct Entry {
 #[derive(Debug)]
 struct Waiting {
     turn: Turn,
-    /// By stage.
+    used: Amounts,
+    /// By stage. A gang has one, for its hardest stage.
     entries: SmallVec<[Option<Entry>; 1]>,
     is_stale: bool,
     /// Its transaction in this round's proposal.
@@ -203,15 +208,28 @@ impl Backlog {
         self.lines[id.0 as usize].as_mut().expect("lines last for the whole round")
     }
 
-    /// A gang stands in line by its first stage.
     pub fn line_of(&self, stage: StageId, gang: bool) -> Option<LineId> {
         let entries = &self.jobs.get(&stage.job)?.entries;
-        Some(entries.get(if gang { 0 } else { stage.stage.index() })?.as_ref()?.line)
+        let entry =
+            if gang { entries.iter().flatten().next() } else { entries.get(stage.stage.index())?.as_ref() };
+        entry.map(|entry| entry.line)
+    }
+
+    pub fn has_drafted(&self, stage: StageId) -> bool {
+        let entry =
+            self.jobs.get(&stage.job).and_then(|waiting| *waiting.entries.get(stage.stage.index())?);
+        entry.is_some_and(|entry| entry.drafted > 0)
     }
 
     /// The job may have gained waiting tasks.
     pub fn watch(&mut self, job: JobId) {
-        let new = || Waiting { turn: (job, 0), entries: SmallVec::new(), is_stale: false, transaction: None };
+        let new = || Waiting {
+            turn: (job, 0),
+            used: Amounts::default(),
+            entries: SmallVec::new(),
+            is_stale: false,
+            transaction: None,
+        };
         self.jobs.entry(job).or_insert_with(new);
         self.touch(job);
     }
@@ -240,10 +258,27 @@ impl Backlog {
             for entry in old.iter().flatten() {
                 self.line_mut(entry.line).positions.remove(&entry.position);
             }
-            if let Some(job) = state.job(id) {
+            let job = state.job(id);
+            for entry in old.iter().flatten() {
+                if job.is_none_or(|job| job.ready_tasks(entry.position.stage.stage) < entry.ready) {
+                    self.line_mut(entry.line).last_progress = now;
+                }
+            }
+            if let Some(job) = job {
+                waiting.used = Amounts::default();
+                job.stages
+                    .iter()
+                    .for_each(|stage| waiting.used.add(&stage.spec.shape.demand, stage.running.into()));
+                let rank = (self.ranking)(job, &waiting.used, state.room().ledger());
+                let hardest = job.gang.then(|| must_start(job, StageIndex(0))[0].0);
                 for stage in job.stage_ids() {
                     let was_in = old.get(stage.stage.index()).copied().flatten().map(|entry| entry.line);
-                    waiting.entries.push(self.enter(state, job, stage, waiting.turn, was_in, now));
+                    let position = Position { rank, turn: waiting.turn, stage };
+                    let stands_in_line = job.ready_tasks(stage.stage) > 0
+                        && hardest.is_none_or(|hardest| hardest == stage.stage);
+                    waiting
+                        .entries
+                        .push(stands_in_line.then(|| self.enter(state, job, position, was_in, now)));
                 }
             }
             // Only now, so that a line whose sole member stays keeps what it knows.
@@ -258,16 +293,12 @@ impl Backlog {
         &mut self,
         state: &State,
         job: &Job,
-        id: StageId,
-        turn: Turn,
+        position: Position,
         was_in: Option<LineId>,
         now: Time,
-    ) -> Option<Entry> {
-        let ready = job.ready_tasks(id.stage);
-        if ready == 0 || job.gang && id.stage.index() > 0 {
-            return None;
-        }
-        let is_held = state.room().holds().iter().any(|hold| hold.stage == id);
+    ) -> Entry {
+        let id = position.stage;
+        let (ready, is_held) = (job.ready_tasks(id.stage), state.room().hold(id).is_some());
         let kind = match job.gang {
             _ if is_held || job.gang && job.stages.len() > 1 => Kind::Alone(id),
             true => Kind::Gangs { size: ready },
@@ -285,11 +316,10 @@ impl Backlog {
             let last_progress = was_in.filter(|_| is_held).map_or(now, |line| self.line(line).last_progress);
             self.open_line(likeness, job.queue, last_progress)
         });
-        let position =
-            Position { rank: (self.ranking)(job, (id.stage, 0), state.room().ledger()), turn, stage: id };
+
         self.line_mut(line).positions.insert(position);
         self.line_mut(line).members += 1;
-        Some(Entry { line, position, ready, drafted: 0 })
+        Entry { line, position, ready, drafted: 0 }
     }
 
     fn open_line(&mut self, likeness: Likeness, queue: QueueId, last_progress: Time) -> LineId {
@@ -340,9 +370,10 @@ impl Backlog {
         let entry = waiting.entries[stage.index()].as_mut().expect("a stage in a line has an entry");
         let positions = &mut self.lines[entry.line.0 as usize].as_mut().expect("it has a member").positions;
         entry.drafted += tasks;
+        waiting.used.add(&job.stage(stage).spec.shape.demand, tasks.into());
         positions.pop_first();
         if entry.drafted < entry.ready {
-            entry.position.rank = (self.ranking)(job, (stage, entry.drafted), ledger);
+            entry.position.rank = (self.ranking)(job, &waiting.used, ledger);
             positions.insert(entry.position);
         }
     }

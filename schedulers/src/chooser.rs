@@ -177,10 +177,7 @@ impl Chooser {
     /// Where to ask for a hold for so many tasks: the emptiest of a sample of the nodes that could take one.
     pub fn hold_nodes(&mut self, room: &Room, shape: ShapeId, tasks: u32) -> Vec<NodeId> {
         let wanted = HOLD_NODES.max(4 * tasks as usize);
-        let could_hold = |node: &NodeId| {
-            room.node(*node).status.state() == ohm_cellstate::NodeState::Ready
-                && room.could_hold(shape, *node).is_ok()
-        };
+        let could_hold = |node: &NodeId| room.is_open(*node) && room.could_hold(shape, *node).is_ok();
         let nodes = self.ranges(room).into_iter().flatten().map(NodeId::from_index);
         let mut nodes: Vec<_> = nodes.filter(could_hold).take(HOLD_SAMPLE * wanted).collect();
         if nodes.len() > wanted {

@@ -2,15 +2,22 @@
 
 use std::collections::BTreeMap;
 
-use ohm_cellstate::{Job, Node, NodeId, Refusal, RefusalKind, Stage, StageIndex, State, Time};
+use ohm_cellstate::{Job, NodeId, Refusal, RefusalKind, Stage, StageIndex, State, Time};
 use serde::{Deserialize, Serialize};
 
-use crate::Wait;
+use crate::placeable::{Obstacle, obstacle};
+use crate::{Line, Wait};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Explanation {
     pub reason: Reason,
     pub detail: String,
+}
+
+impl Explanation {
+    pub fn undecided() -> Self {
+        Self { reason: Reason::Undecided, detail: "its scheduler has not got to it yet".into() }
+    }
 }
 
 /// Why a task is where it is, in a word that scripts can match.
@@ -23,7 +30,6 @@ pub enum Reason {
     Behind,
     Refused,
     PolicyFailed,
-    /// Its scheduler has not got to it yet.
     Undecided,
     Dependency,
     Gang,
@@ -36,62 +42,23 @@ pub enum Reason {
     Cancelled,
 }
 
-/// The stages that must start together with this one, and how many tasks of each.
-fn must_start(job: &Job, stage: StageIndex) -> impl Iterator<Item = (StageIndex, &Stage, u32)> {
-    let stages = job.stage_ids().filter(move |id| job.gang || id.stage == stage);
-    stages
-        .map(|id| (id.stage, job.stage(id.stage), if job.gang { job.stage(id.stage).spec.count } else { 1 }))
-}
-
-fn ever_within_limits(state: &State, job: &Job, stage: StageIndex) -> Result<(), Refusal> {
-    let mut total = ohm_cellstate::Amounts::default();
-    must_start(job, stage).for_each(|(_, stage, tasks)| total.add(&stage.spec.shape.demand, tasks.into()));
-    state.room().ledger().ever_within_limits(job.account, &total)
-}
-
-/// The first stage that the counted nodes could not hold even if empty, with how many tasks they could.
-fn first_too_large(
-    state: &State,
-    job: &Job,
-    stage: StageIndex,
-    counts: impl Fn(&Node) -> bool,
-) -> Option<(StageIndex, u32, u64)> {
-    must_start(job, stage).find_map(|(index, stage, tasks)| {
-        let mut slots = 0;
-        let enough = state.room().nodes().filter(|(_, node)| counts(node)).any(|(node, _)| {
-            slots += u64::from(state.room().could_hold(stage.shape, node).unwrap_or(0));
-            slots >= tasks.into()
-        });
-        (!enough).then_some((index, tasks, slots))
-    })
-}
-
-/// Whether the stage could start if nothing else were running.
-pub(crate) fn could_ever_start(
-    state: &State,
-    job: &Job,
-    stage: StageIndex,
-    counts: impl Fn(&Node) -> bool,
-) -> bool {
-    first_too_large(state, job, stage, counts).is_none() && ever_within_limits(state, job, stage).is_ok()
-}
-
 /// Why the cell as it is could never start a stage, if that is so.
 pub fn explain_unplaceable(state: &State, job: &Job, stage: StageIndex) -> Option<String> {
-    let room = state.room();
-    let Some((index, tasks, slots)) = first_too_large(state, job, stage, |node| node.status.is_member())
-    else {
-        let refusal = ever_within_limits(state, job, stage).err()?;
-        return Some(format!(
-            "it could not start even in an empty cell: {}",
-            describe_limit(state, job, &refusal)
-        ));
+    let (index, tasks, slots) = match obstacle(state, job, stage, |node| node.status.is_member())? {
+        Obstacle::Nodes { stage, tasks, slots } => (stage, tasks, slots),
+        Obstacle::Limit(refusal) => {
+            return Some(format!(
+                "it could not start even in an empty cell: {}",
+                describe_limit(state, job, &refusal)
+            ));
+        }
     };
-    let stage = job.stage(index);
+    let (room, stage) = (state.room(), job.stage(index));
     let demand = &stage.spec.shape.demand;
-    if slots > 0 {
+    if room.nodes().any(|(id, node)| node.status.is_member() && room.could_hold(stage.shape, id).is_ok()) {
+        let beside = if job.stages.len() > 1 { " beside its other stages" } else { "" };
         return Some(format!(
-            "the gang needs {tasks} tasks of {demand} at once, and the nodes could hold {slots}"
+            "the gang needs {tasks} times {demand} at once{beside}, and the nodes could hold {slots}"
         ));
     }
     let refusals = room.nodes().map(|(id, node)| match node.status.is_member() {
@@ -105,26 +72,33 @@ pub(crate) fn explain_wait(
     state: &State,
     job: &Job,
     index: StageIndex,
-    wait: Option<&Wait>,
+    line: Option<&Line>,
     now: Time,
 ) -> Explanation {
-    let (reason, mut detail) = match wait {
-        None => (Reason::Undecided, "it is next in its scheduler's line".into()),
+    if let Some(detail) = explain_unplaceable(state, job, index) {
+        return Explanation { reason: Reason::Unplaceable, detail };
+    }
+    let (reason, mut detail) = match line.and_then(|line| line.wait.as_ref()) {
+        None => return Explanation::undecided(),
+        Some(Wait::Behind(other)) if *other == job.id => {
+            (Reason::Behind, "another of its stages must start first".into())
+        }
         Some(Wait::Behind(other)) => {
-            (Reason::Behind, format!("job {other} is ahead of it and waits for room"))
+            (Reason::Behind, format!("job {other} is ahead of it, and must start first"))
         }
         Some(Wait::Limit(refusal)) => (Reason::Limit, describe_limit(state, job, refusal)),
         Some(Wait::Refused(refusal, _)) => (
             Reason::Refused,
             format!("the commit keeps refusing it: {}", describe(job.stage(index), refusal)),
         ),
-        Some(Wait::NoRoom | Wait::Unplaceable) => match explain_unplaceable(state, job, index) {
-            Some(detail) => (Reason::Unplaceable, detail),
-            None => (Reason::NoRoom, explain_no_room(state, job, index, now)),
-        },
+        Some(Wait::NoRoom | Wait::Unplaceable) => (Reason::NoRoom, explain_no_room(state, job, index, now)),
     };
-    if let Some(hold) = state.room().holds().iter().find(|hold| hold.stage.job == job.id) {
-        detail += &format!("; room is held for it, and expected in {}", hold.start - now);
+    match state.room().holds().iter().find(|hold| hold.stage.job == job.id) {
+        Some(hold) if hold.start > now => {
+            detail += &format!("; room is held for it, and expected in {}", hold.start - now)
+        }
+        Some(_) => detail += "; room is held for it",
+        None => {}
     }
     Explanation { reason, detail }
 }
@@ -222,7 +196,7 @@ fn describe_limit(state: &State, job: &Job, refusal: &Refusal) -> String {
         }
         Refusal::HeadroomHeld { queue, job } => {
             format!(
-                "what is left under the limit of queue {:?} is held for job {job}",
+                "what is left under the limits of queue {:?} is held for job {job}",
                 layout.queue(*queue).name
             )
         }

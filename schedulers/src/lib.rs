@@ -6,6 +6,7 @@
 mod backlog;
 mod chooser;
 mod explain;
+mod placeable;
 mod policy;
 pub mod pool;
 mod round;

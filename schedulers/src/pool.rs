@@ -5,10 +5,14 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant, SystemTime};
 
 use crossbeam::channel::{self, Receiver, RecvTimeoutError, Sender};
-use ohm_cellstate::{Batch, Cell, News, Proposal, Receipt, SchedulerId, Span, StageId, State, Time};
-use parking_lot::Mutex;
+use ohm_cellstate::{Batch, Cell, News, Proposal, Receipt, SchedulerId, Span, StageId, State, Time, Version};
+use parking_lot::{Mutex, MutexGuard};
 
-use crate::{Explanation, Incidents, Scheduler, Seating};
+use crate::{Explanation, Incidents, Scheduler, Seating, Update};
+
+/// An idle thread catches up now and then. If it fell off the log, it would need a copy made with the cell locked.
+const CHANGES_SLEPT_THROUGH: u64 = 4096;
+const LONGEST_SPIN: Duration = Duration::from_micros(100);
 
 /// The wall clock at the start, and a steady clock from there, so that a step in the wall clock moves nothing.
 #[derive(Clone, Copy, Debug)]
@@ -56,9 +60,11 @@ pub struct RoundReport<'a> {
     pub busy: Span,
 }
 
+type Answer = Box<dyn FnOnce(Option<Explanation>) + Send>;
+
 enum Call {
     Wake,
-    Explain(StageId, Box<dyn FnOnce(Option<Explanation>) + Send>),
+    Explain(StageId, Answer),
     Stop,
 }
 
@@ -67,6 +73,7 @@ struct Mailbox {
     calls: Sender<Call>,
     /// Since the thread last fetched from the log.
     news: News,
+    fetched: Version,
     /// While it sleeps, whether freed room should wake it.
     sleeps: Option<bool>,
 }
@@ -74,6 +81,19 @@ struct Mailbox {
 struct Guarded {
     cell: Cell,
     mailboxes: Vec<Mailbox>,
+}
+
+impl Guarded {
+    fn fetch(&mut self, mailbox: usize, scheduler: &Scheduler) -> Update {
+        let update = scheduler.fetch(&self.cell);
+        self.mailboxes[mailbox].fetched = self.cell.state().version();
+        self.mailboxes
+            .iter()
+            .map(|mailbox| mailbox.fetched)
+            .min()
+            .inspect(|oldest| self.cell.drop_changes_before(*oldest));
+        update
+    }
 }
 
 /// The cell behind its one lock.
@@ -112,11 +132,20 @@ impl SharedCell {
                 std::process::abort();
             }
         }
-        let mut guarded = self.guarded.lock();
+        let mut guarded = self.lock();
         let abort = AbortOnUnwind;
         let result = section(&mut guarded);
         std::mem::forget(abort);
         result
+    }
+
+    /// A critical section is about as short as putting a thread to sleep and waking it, so it pays to spin for one.
+    fn lock(&self) -> MutexGuard<'_, Guarded> {
+        let mut began = None;
+        while self.guarded.is_locked() && began.get_or_insert_with(Instant::now).elapsed() < LONGEST_SPIN {
+            std::hint::spin_loop();
+        }
+        self.guarded.lock()
     }
 
     fn publish(&self, guarded: &mut Guarded) -> Option<Arc<Batch>> {
@@ -124,7 +153,12 @@ impl SharedCell {
         self.observer.sealed(&batch);
         for mailbox in &mut guarded.mailboxes {
             mailbox.news.merge(news);
-            if mailbox.sleeps.take_if(|waits| news.concerns(mailbox.scheduler, *waits)).is_some() {
+            let is_far_behind = batch.to().since(mailbox.fetched) > CHANGES_SLEPT_THROUGH;
+            if mailbox
+                .sleeps
+                .take_if(|waits| is_far_behind || news.concerns(mailbox.scheduler, *waits))
+                .is_some()
+            {
                 _ = mailbox.calls.send(Call::Wake);
             }
         }
@@ -160,11 +194,16 @@ impl Worker {
                 scheduler: id,
                 calls: sender,
                 news: News::default(),
+                fetched: guarded.cell.state().version(),
                 sleeps: None,
             });
             (scheduler, guarded.mailboxes.len() - 1)
         });
         Self { scheduler, shared: shared.clone(), mailbox, calls, is_behind: false }
+    }
+
+    pub fn state(&self) -> &State {
+        self.scheduler.state()
     }
 
     /// Fetches the latest changes before the next round, as after a sleep.
@@ -180,7 +219,7 @@ impl Worker {
             let update = shared.locked(|guarded| {
                 let mailbox = &mut guarded.mailboxes[self.mailbox];
                 (mailbox.news, mailbox.sleeps) = (News::default(), None);
-                scheduler.fetch(&guarded.cell)
+                guarded.fetch(self.mailbox, scheduler)
             });
             scheduler.catch_up(update);
         }
@@ -195,10 +234,10 @@ impl Worker {
                 std::mem::take(&mut mailbox.news).concerns(mailbox.scheduler, scheduler.is_waiting());
             let sleeps = proposal.transactions.is_empty() && !has_news;
             mailbox.sleeps = sleeps.then(|| scheduler.is_waiting());
-            let update = (!sleeps).then(|| scheduler.fetch(&guarded.cell));
+            let update = (!sleeps).then(|| guarded.fetch(self.mailbox, scheduler));
             (receipt, batch, update, sleeps)
         });
-        scheduler.catch_up(update.unwrap_or(crate::Update::Batches(Vec::new())));
+        scheduler.catch_up(update.unwrap_or(Update::Batches(Vec::new())));
         let now = shared.clock.now();
         scheduler.hear(&proposal, &receipt, now);
         let incidents = scheduler.take_incidents();
@@ -216,7 +255,7 @@ impl Worker {
     }
 
     fn run(mut self) {
-        let mut questions: Vec<(StageId, Box<dyn FnOnce(Option<Explanation>) + Send>)> = Vec::new();
+        let mut questions: Vec<(StageId, Answer)> = Vec::new();
         loop {
             let step = self.step();
             let now = self.shared.clock.now();

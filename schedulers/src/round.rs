@@ -1,14 +1,16 @@
 //! One round of decisions: what a policy sees, and the calls with which it builds a proposal.
 
 use ohm_cellstate::{
-    Ask, Claim, HoldRequest, Job, NodeId, NodeState, Pick, Refusal, Replica, ShapeId, StageId, StandingClaim,
-    State, Time, Transaction,
+    Ask, Claim, HoldRequest, Job, NodeId, NodeState, Pick, QueueId, Refusal, Replica, ShapeId, StageId,
+    StandingClaim, State, Time, Transaction,
 };
+use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 use crate::backlog::Backlog;
 use crate::chooser::Chooser;
-use crate::explain::could_ever_start;
+use crate::placeable::{must_start, obstacle};
+use crate::scheduler::PATIENCE;
 use crate::{Line, LineId, Wait};
 
 /// Holds cost every placement in the cell a check, so one thread may not take them all.
@@ -38,8 +40,8 @@ pub(crate) struct Plan {
     /// The stages whose holds are wanted.
     pub holds: Vec<StageId>,
     pub standing: Vec<StandingClaim>,
-    /// The first line of the rehearsal that could have a hold.
-    pub neediest: Option<LineId>,
+    /// The queues whose neediest line the rehearsal has come to.
+    pub rehearsed: FxHashSet<QueueId>,
 }
 
 pub struct Round<'a> {
@@ -102,7 +104,10 @@ impl Round<'_> {
         let drafted = self.replica.drafted().len() - mark;
         if drafted > 0 {
             self.budget = self.budget.saturating_sub(drafted);
-            self.claim_drafts(line, stage, mark);
+            if !self.is_rehearsal {
+                self.backlog.line_mut(line).last_progress = self.now;
+            }
+            self.claim_drafts(stage, mark);
             let state = self.replica.state();
             let job = state.job(stage.job).expect("a waiting job is in the replica");
             self.backlog.note_drafted(
@@ -130,22 +135,34 @@ impl Round<'_> {
         }
     }
 
+    /// Whether the line's first job has a hold that this round has not used up.
     pub fn is_held(&self, line: LineId) -> bool {
-        self.line(line).head().is_some_and(|head| self.state().room().hold(head.stage).is_some())
+        let is_held = |stage| self.state().room().hold(stage).is_some() && !self.backlog.has_drafted(stage);
+        self.line(line).head().is_some_and(|head| is_held(head.stage))
     }
 
     /// Wants a hold for the first job of a blocked line. One that no round wants any more is given up.
     pub fn hold(&mut self, line: LineId) -> Holding {
-        let Some(stage) = self.line(line).head().map(|head| head.stage) else { return Holding::Impossible };
-        let is_held = self.is_held(line);
-        let holding = if is_held { Holding::InForce } else { Holding::Requested };
-        if self.is_rehearsal || self.plan.holds.contains(&stage) {
-            return if self.plan.holds.contains(&stage) { holding } else { Holding::Impossible };
-        } else if self.line(line).is_unholdable || self.plan.holds.len() >= HOLDS_PER_THREAD {
-            return Holding::Impossible;
+        if !self.is_rehearsal {
+            self.want_hold(line);
+        }
+        match self.line(line).head().is_some_and(|head| self.plan.holds.contains(&head.stage)) {
+            true if self.is_held(line) => Holding::InForce,
+            true => Holding::Requested,
+            false => Holding::Impossible,
+        }
+    }
+
+    fn want_hold(&mut self, line: LineId) {
+        let Some(stage) = self.line(line).head().map(|head| head.stage) else { return };
+        if self.plan.holds.contains(&stage)
+            || self.line(line).is_unholdable
+            || self.plan.holds.len() >= HOLDS_PER_THREAD
+        {
+            return;
         }
         self.plan.holds.push(stage);
-        if !is_held || self.renews_holds {
+        if !self.is_held(line) || self.renews_holds {
             let job = self.job(stage);
             let tasks = if job.gang { job.ready_tasks(stage.stage) } else { 1 };
             let nodes =
@@ -154,7 +171,6 @@ impl Round<'_> {
             let hold = Some(Box::new(HoldRequest { stage: stage.stage, nodes, evictions: Vec::new() }));
             self.plan.transactions.push(Transaction { job: stage.job, hold, ..Transaction::default() });
         }
-        holding
     }
 
     #[inline]
@@ -189,9 +205,9 @@ impl Round<'_> {
 
     fn draft_gang(&mut self, first: StageId) -> Result<(), Wait> {
         let mark = self.replica.drafted().len();
-        let mut stages = self.job(first).stage_ids();
+        let mut stages = must_start(self.job(first), first.stage).into_iter();
         let result =
-            stages.try_for_each(|stage| self.draft_tasks(stage, self.job(stage).ready_tasks(stage.stage)));
+            stages.try_for_each(|(stage, tasks)| self.draft_tasks(StageId { stage, ..first }, tasks));
         if result.is_err() && self.replica.drafted().len() > mark {
             let charges = self.replica.drafted()[mark..].iter().filter_map(|(_, charge)| *charge);
             charges.for_each(|charge| self.chooser.note_freed(charge.node));
@@ -202,9 +218,13 @@ impl Round<'_> {
     }
 
     fn rehearse(&mut self, line: LineId, stage: StageId, tasks: u32) -> Result<(), Wait> {
-        if self.plan.neediest.is_none() && !self.line(line).is_unholdable {
-            self.plan.neediest = Some(line);
-            self.hold_if_starving(line);
+        // Whatever the policy, the line that it would serve first in each queue is not passed over for ever.
+        let blocked = self.backlog.line(line);
+        if !blocked.is_unholdable
+            && self.plan.rehearsed.insert(blocked.queue())
+            && blocked.last_progress + PATIENCE <= self.now
+        {
+            self.want_hold(line);
         }
         if self.job(stage).gang {
             return Err(Wait::NoRoom);
@@ -217,18 +237,9 @@ impl Round<'_> {
         Ok(())
     }
 
-    /// Whatever the policy, the line that it would serve first is not passed over for ever.
-    fn hold_if_starving(&mut self, line: LineId) {
-        if self.line(line).last_progress + crate::scheduler::PATIENCE <= self.now {
-            self.is_rehearsal = false;
-            self.hold(line);
-            self.is_rehearsal = true;
-        }
-    }
-
     /// Turns the draft from `mark` on into claims.
     #[inline]
-    fn claim_drafts(&mut self, line: LineId, stage: StageId, mark: usize) {
+    fn claim_drafts(&mut self, stage: StageId, mark: usize) {
         let drafts: &[(Ask, Option<_>)] = &self.replica.drafted()[mark..];
         if self.is_rehearsal {
             match self.plan.standing.last_mut().filter(|last| last.stage == stage) {
@@ -239,7 +250,7 @@ impl Round<'_> {
             }
             return;
         }
-        self.backlog.line_mut(line).last_progress = self.now;
+
         let transactions = &mut self.plan.transactions;
         let at = *self.backlog.undrafted(stage).1.get_or_insert_with(|| {
             transactions.push(Transaction { job: stage.job, ..Transaction::default() });
@@ -261,7 +272,7 @@ impl Round<'_> {
             Some((judged, answer)) if judged == epoch => answer,
             _ => {
                 let job = state.job(stage.job).expect("a waiting job is in the replica");
-                could_ever_start(state, job, stage.stage, |node| node.status.state() == NodeState::Ready)
+                obstacle(state, job, stage.stage, |node| node.status.state() == NodeState::Ready).is_none()
             }
         };
         line.placeable = Some((epoch, is_placeable));

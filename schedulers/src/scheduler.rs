@@ -111,7 +111,6 @@ impl Scheduler {
     }
 
     pub fn catch_up(&mut self, update: Update) {
-        self.replica.undo_draft(0);
         match update {
             Update::Batches(batches) => batches.iter().for_each(|batch| self.apply(batch)),
             Update::Copy(replica) => {
@@ -147,7 +146,6 @@ impl Scheduler {
 
     /// Drops everything derived from the replica.
     fn forget(&mut self) {
-        self.replica.undo_draft(0);
         self.backlog = Backlog::of(self.replica.state(), self.policy.ranking());
         self.chooser.note_nodes_changed();
     }
@@ -172,12 +170,12 @@ impl Scheduler {
             self.forget();
             proposal.transactions.clear();
         }
+        self.replica.undo_draft(0);
         self.has_news = false;
         proposal
     }
 
     fn plan(&mut self, now: Time, proposal: &mut Proposal) {
-        self.replica.undo_draft(0);
         self.backlog.refresh(self.replica.state(), now);
         self.shunned.retain(|shunned| now < shunned.until);
         let is_sweep = now >= self.next_sweep;
@@ -205,9 +203,10 @@ impl Scheduler {
         };
         self.policy.decide(&mut round);
         let (is_spent, drafted) = (round.is_spent(), round.replica.drafted().len());
-        round.backlog.lines_mut().for_each(|line| {
-            line.is_open = line.blocks_others() && !matches!(line.wait, Some(Wait::Behind(_)))
-        });
+        round
+            .backlog
+            .lines_mut()
+            .for_each(|line| line.is_open = line.is_blocked() && !matches!(line.wait, Some(Wait::Behind(_))));
         if round.lines().any(|(_, line)| line.is_open()) {
             round.is_rehearsal = true;
             round.budget = if self.is_contended { MAX_STANDING_CLAIMS } else { UNCONTENDED_STANDING_CLAIMS };
@@ -226,9 +225,11 @@ impl Scheduler {
         // A round that was cut short has not seen every line, so it cannot tell which holds are unwanted.
         self.holds
             .retain(|stage| !holds.contains(stage) && self.replica.state().room().hold(*stage).is_some());
-        if !is_spent {
-            proposal.released = std::mem::take(&mut self.holds);
-        }
+        // Nor is one given up whose job is about to use it: the claim needs it, and may yet lose a race.
+        let is_claimed = |stage: &StageId| {
+            proposal.transactions.iter().any(|made| made.job == stage.job && !made.claims.is_empty())
+        };
+        proposal.released = self.holds.extract_if(.., |stage| !is_spent && !is_claimed(stage)).collect();
         self.holds.extend(holds);
     }
 
@@ -351,7 +352,7 @@ impl Scheduler {
             return Some(Explanation { reason: Reason::PolicyFailed, detail });
         }
         let line = self.backlog.line_of(stage, job.gang).map(|line| self.backlog.line(line));
-        Some(explain_wait(self.state(), job, stage.stage, line.and_then(|line| line.wait.as_ref()), now))
+        Some(explain_wait(self.state(), job, stage.stage, line, now))
     }
 }
 

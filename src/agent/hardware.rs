@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use ohm_cellstate::{Amounts, Bytes, Count, Milli, Name, NodeSpec, Resource, Speeds};
 
 use super::keeper::PORTS;
-use crate::cli::key_value;
+use crate::flags::key_value;
 
 const SIMULATED_CPU: Milli = Milli::whole(4);
 const SIMULATED_MEMORY: Bytes = Bytes(32 << 30);

@@ -4,11 +4,12 @@
 //! number of bytes written so far, the beginning of the output, and then a ring with the most recent part.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use bytes::Bytes;
 use ohm_cellstate::{AttemptId, JobId};
 
 use crate::protocol::{FULL_MESSAGE_BYTES, LogChunk, LogRead, LogReply, Stream};
@@ -82,34 +83,44 @@ pub fn nothing(reads: &[LogRead]) -> LogReply {
 }
 
 /// Serves the reads in order, until a message is full.
-pub fn read(dir: &Path, reads: &[LogRead]) -> io::Result<LogReply> {
+pub fn read(dir: &Path, reads: &[LogRead]) -> LogReply {
     let (mut reply, mut room) = (LogReply::default(), FULL_MESSAGE_BYTES as u64);
     for (position, read) in reads.iter().enumerate() {
-        for (stream, mut offset) in Stream::BOTH.into_iter().zip(read.offsets) {
-            let file = match File::open(path(dir, read.job, read.attempt, stream)) {
-                Err(error) if error.kind() == ErrorKind::NotFound => continue,
-                other => other?,
-            };
-            let end = written(&file)?;
-            while offset < end && room > 0 {
-                offset = first_kept(offset, end);
-                let (at, unbroken) = locate(offset);
-                let mut data = vec![0; (end - offset).min(unbroken).min(room) as usize];
-                file.read_exact_at(&mut data, at)?;
-                // The task may have come round the ring while this was being read.
-                let spoilt = (first_kept(offset, written(&file)?) - offset).min(data.len() as u64);
-                room -= data.len() as u64;
-                let (start, data) = (offset + spoilt, bytes::Bytes::from(data).slice(spoilt as usize..));
-                offset = start + data.len() as u64;
-                reply.chunks.push(LogChunk { read: position, stream, offset: start, data });
-            }
-            if offset < end {
-                return Ok(reply);
+        for (stream, offset) in Stream::BOTH.into_iter().zip(read.offsets) {
+            let found = |offset, data| reply.chunks.push(LogChunk { read: position, stream, offset, data });
+            // A file that is missing or damaged has no more to give. The server knows how much that leaves out.
+            if read_stream(&path(dir, read.job, read.attempt, stream), offset, &mut room, found)
+                .is_ok_and(|has_more| has_more)
+            {
+                return reply;
             }
         }
         reply.drained += 1;
     }
-    Ok(reply)
+    reply
+}
+
+/// Says whether `room` ran out before the end.
+fn read_stream(
+    path: &Path,
+    mut offset: u64,
+    room: &mut u64,
+    mut found: impl FnMut(u64, Bytes),
+) -> io::Result<bool> {
+    let file = File::open(path)?;
+    let end = written(&file)?;
+    while offset < end && *room > 0 {
+        offset = first_kept(offset, end);
+        let (at, unbroken) = locate(offset);
+        let mut data = vec![0; (end - offset).min(unbroken).min(*room) as usize];
+        file.read_exact_at(&mut data, at)?;
+        // The task may have come round the ring while this was being read.
+        let length = data.len() as u64;
+        let spoilt = (first_kept(offset, written(&file)?) - offset).min(length);
+        found(offset + spoilt, Bytes::from(data).slice(spoilt as usize..));
+        (offset, *room) = (offset + length, *room - length);
+    }
+    Ok(offset < end)
 }
 
 fn written(file: &File) -> io::Result<u64> {
@@ -168,7 +179,7 @@ mod tests {
         let (mut offset, mut gaps) = (0, Vec::new());
         while offset < total {
             let request = LogRead { job: JobId(1), attempt: AttemptId(1), offsets: [offset, 0] };
-            for chunk in read(dir.path(), &[request]).unwrap().chunks {
+            for chunk in read(dir.path(), &[request]).chunks {
                 gaps.extend((chunk.offset != offset).then_some(offset..chunk.offset));
                 assert!(
                     chunk.data.iter().zip(chunk.offset..).step_by(97).all(|(byte, at)| *byte == byte_at(at))

@@ -8,6 +8,7 @@ pub mod keeper;
 mod keeper_link;
 mod logs;
 mod next_tasks;
+mod register;
 mod server_link;
 mod simulation;
 mod wire;

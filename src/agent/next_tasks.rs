@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use ohm_cellstate::{AttemptId, Exit, NodeId, Span, StageId, Time};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::protocol::{StageLaunch, TaskLaunch};
 
@@ -32,7 +32,8 @@ struct Lane {
 #[derive(Default)]
 pub struct NextTasks {
     lanes: FxHashMap<(NodeId, StageId), Lane>,
-    queued: usize,
+    /// A lane may still list one that has been withdrawn from here.
+    queued: FxHashSet<AttemptId>,
     returned: Vec<AttemptId>,
 }
 
@@ -45,8 +46,8 @@ impl NextTasks {
         }
         match self.lanes.get_mut(&assignment.lane()) {
             Some(lane) => {
+                self.queued.insert(assignment.task.attempt);
                 lane.queue.push_back((now + PATIENCE, assignment));
-                self.queued += 1;
             }
             None => self.returned.push(assignment.task.attempt),
         }
@@ -57,35 +58,34 @@ impl NextTasks {
     /// Room that was taken from its task, by a stop or a fault of the node, goes back to the cell.
     pub fn succeed(&mut self, ended: &Assignment, exit: &Exit) -> Option<Assignment> {
         let lane = self.lanes.get_mut(&ended.lane())?;
-        if let Some((_, mut next)) = lane.queue.pop_front_if(|_| matches!(exit, Exit::Code(_))) {
-            self.queued -= 1;
-            next.task.devices = ended.task.devices;
-            return Some(next);
+        while let Some((_, mut next)) = lane.queue.pop_front_if(|_| matches!(exit, Exit::Code(_))) {
+            if self.queued.remove(&next.task.attempt) {
+                next.task.devices = ended.task.devices;
+                return Some(next);
+            }
         }
         lane.running -= 1;
         if lane.running == 0 {
-            self.queued -= lane.queue.len();
-            self.returned.extend(lane.queue.iter().map(|(_, queued)| queued.task.attempt));
-            self.lanes.remove(&ended.lane());
+            let orphans = self.lanes.remove(&ended.lane())?.queue;
+            orphans.iter().for_each(|(_, orphan)| self.withdraw(orphan.task.attempt));
         }
         None
     }
 
-    /// Hands back the queued tasks that `is_unwanted` picks, given when each runs out of patience.
-    pub fn hand_back(&mut self, is_unwanted: impl Fn(Time, AttemptId) -> bool) {
-        let before = self.returned.len();
-        for lane in self.lanes.values_mut().take_while(|_| self.queued > 0) {
-            lane.queue.retain(|(due, queued)| {
-                let is_unwanted = is_unwanted(*due, queued.task.attempt);
-                self.returned.extend(is_unwanted.then_some(queued.task.attempt));
-                !is_unwanted
-            });
+    pub fn withdraw(&mut self, attempt: AttemptId) {
+        self.returned.extend(self.queued.take(&attempt));
+    }
+
+    pub fn hand_back_overdue(&mut self, now: Time) {
+        for lane in self.lanes.values_mut().take(if self.queued.is_empty() { 0 } else { usize::MAX }) {
+            while let Some((_, overdue)) = lane.queue.pop_front_if(|(due, _)| *due <= now) {
+                self.returned.extend(self.queued.take(&overdue.task.attempt));
+            }
         }
-        self.queued -= self.returned.len() - before;
     }
 
     pub fn is_empty(&self) -> bool {
-        self.queued == 0
+        self.queued.is_empty()
     }
 
     /// The attempts that will never start here, to be reported as returned.

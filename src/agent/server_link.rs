@@ -64,7 +64,10 @@ impl<R: Runner> ServerLink<R> {
         let mut last_complaint = String::new();
         loop {
             let error = match self.session().await {
-                Ok(()) => return Ok(()),
+                Ok(()) => {
+                    tracing::info!("the node has been removed, so its agent has stopped");
+                    return Ok(());
+                }
                 // Once it has tasks to look after, an agent outlasts even a refusal: the server may be put right.
                 Err(error) if error.is::<TurnedAway>() && self.joined.is_some() => return Err(error),
                 Err(error) => format!("{error:#}"),
@@ -104,8 +107,8 @@ impl<R: Runner> ServerLink<R> {
                             ToAgent::Order(order) => for_runner.push(ToKeeper::Order(order)),
                             ToAgent::ReadLogs { request, reads } => {
                                 let dir = self.runner.log_dir();
-                                let read = move || dir.map_or(Ok(logs::nothing(&reads)), |dir| logs::read(&dir, &reads));
-                                log_reads.spawn_blocking(move || read().map(|reply| ToServer::Logs { request, reply }));
+                                let read = move || dir.map_or(logs::nothing(&reads), |dir| logs::read(&dir, &reads));
+                                log_reads.spawn_blocking(move || ToServer::Logs { request, reply: read() });
                             }
                             ToAgent::Refused { cause, is_final: true } => bail!(TurnedAway(cause)),
                             ToAgent::Refused { cause, .. } => bail!(cause),
@@ -122,7 +125,7 @@ impl<R: Runner> ServerLink<R> {
                     vec![ToServer::Heartbeat { sent: boot_clock(), load }]
                 }
                 reports = self.runner.reports() => reports?,
-                Some(reply) = log_reads.join_next() => vec![reply?.context("cannot read a log")?],
+                Some(reply) = log_reads.join_next() => vec![reply?],
             };
             timeout(terms.silence().into(), socket.send(&outgoing))
                 .await

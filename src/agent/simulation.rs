@@ -1,6 +1,6 @@
 //! Nodes whose tasks start no process: each lasts its estimate, divided by the node's speed.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -8,9 +8,10 @@ use ohm_cellstate::{AttemptId, Exit, Milli, Report, Span, Time, Usage};
 use rustc_hash::FxHashMap;
 
 use super::next_tasks::{Assignment, NextTasks};
+use super::register::Register;
 use super::server_link::Runner;
 use super::wire::{ToKeeper, boot_clock};
-use crate::protocol::{CellId, Ended, Inventory, Order, Terms, ToServer};
+use crate::protocol::{CellId, Ended, Inventory, Order, SIMULATED_IDENTITY, Terms, ToServer};
 
 /// How often queued tasks are checked for having waited too long.
 const QUEUE_CHECK: Span = Span::from_millis(250);
@@ -19,19 +20,18 @@ const QUEUE_CHECK: Span = Span::from_millis(250);
 pub struct Simulation {
     speed: Milli,
     cell: Option<CellId>,
-    known: FxHashMap<AttemptId, Known>,
+    register: Register,
+    running: FxHashMap<AttemptId, Running>,
     ends: BTreeSet<(Time, AttemptId)>,
     next: NextTasks,
-    /// Until acknowledged, by the order in which they ended.
-    results: BTreeMap<u64, Ended>,
-    ended: u64,
-    reported: u64,
 }
 
-enum Known {
-    Queued,
-    Running { assignment: Assignment, started: Time, ends: Time },
-    Ended { result: u64 },
+struct Running {
+    assignment: Assignment,
+    started: Time,
+    ends: Time,
+    /// How it ends if it is left alone.
+    exit: Exit,
 }
 
 impl Simulation {
@@ -43,70 +43,46 @@ impl Simulation {
         match order {
             Order::Launch(stage, tasks) => {
                 for task in tasks {
-                    if !self.known.contains_key(&task.attempt) {
-                        self.known.insert(task.attempt, Known::Queued);
-                        self.next
-                            .accept(Assignment { stage: stage.clone(), task }, now)
-                            .map(|task| self.start(task, now));
+                    if self.register.accept(task.attempt)
+                        && let Some(assignment) =
+                            self.next.accept(Assignment { stage: stage.clone(), task }, now)
+                    {
+                        self.start(assignment, now);
                     }
                 }
             }
-            Order::Stop(id) if matches!(self.known.get(&id), Some(Known::Running { .. })) => {
-                self.end(id, Exit::Stopped, now)
-            }
-            Order::Stop(id) | Order::Withdraw(id) => self.next.hand_back(|_, queued| queued == id),
-            Order::Forget(ids) => {
-                for id in ids {
-                    if let Some(Known::Ended { result }) = self.known.get(&id) {
-                        self.results.remove(result);
-                        self.known.remove(&id);
-                    }
-                }
-            }
+            Order::Stop(id) if self.running.contains_key(&id) => self.end(id, Some(Exit::Stopped), now),
+            Order::Stop(id) | Order::Withdraw(id) => self.next.withdraw(id),
+            Order::Forget(ids) => ids.into_iter().for_each(|id| _ = self.register.forget(id)),
         }
     }
 
     fn start(&mut self, assignment: Assignment, now: Time) {
         let rules = &assignment.stage.rules;
         let at_speed = |span: Span| Span(span.0.saturating_mul(Milli::ONE.0) / self.speed.0);
-        let ends = rules
-            .expected_duration()
-            .map(at_speed)
-            .into_iter()
-            .chain(rules.time_limit)
-            .min()
-            .map_or(Time::NEVER, |span| now + span);
+        let done = rules.expected_duration().map_or(Time::NEVER, |span| now + at_speed(span));
+        let limit = rules.time_limit.map_or(Time::NEVER, |limit| now + limit);
+        let (ends, exit) = if done <= limit { (done, Exit::SUCCESS) } else { (limit, Exit::TimedOut) };
         self.ends.insert((ends, assignment.task.attempt));
-        self.known.insert(assignment.task.attempt, Known::Running { assignment, started: now, ends });
+        self.running.insert(assignment.task.attempt, Running { assignment, started: now, ends, exit });
     }
 
-    fn end(&mut self, id: AttemptId, exit: Exit, now: Time) {
-        let Some(Known::Running { assignment, started, ends }) = self.known.remove(&id) else { return };
+    fn end(&mut self, id: AttemptId, forced: Option<Exit>, now: Time) {
+        let Some(Running { assignment, started, ends, exit }) = self.running.remove(&id) else { return };
         self.ends.remove(&(ends, id));
-        let rules = &assignment.stage.rules;
-        let timed_out = exit == Exit::SUCCESS
-            && rules.estimate.is_some()
-            && rules.time_limit == Some(ends - started)
-            && rules.estimate != rules.time_limit;
-        let exit = if timed_out { Exit::TimedOut } else { exit };
-        let next = self.next.succeed(&assignment, &exit);
-        let report = Report { exit, usage: Usage { run_time: now - started, ..Usage::default() } };
-        self.record(Ended { attempt: id, report, successor: next.as_ref().map(|next| next.task.attempt) });
-        next.map(|next| self.start(next, now));
-    }
-
-    fn record(&mut self, ended: Ended) {
-        self.known.insert(ended.attempt, Known::Ended { result: self.ended });
-        self.results.insert(self.ended, ended);
-        self.ended += 1;
-    }
-
-    fn take_unreported(&mut self) -> Vec<Ended> {
-        self.next.take_returned().into_iter().for_each(|id| self.record(Ended::new(id, Exit::Returned)));
-        self.results
-            .range(std::mem::replace(&mut self.reported, self.ended)..)
-            .map(|(_, ended)| ended.clone())
-            .collect()
+        let report = Report {
+            exit: forced.unwrap_or(exit),
+            usage: Usage { run_time: now - started, ..Usage::default() },
+        };
+        let next = self.next.succeed(&assignment, &report.exit);
+        self.register.end(Ended {
+            attempt: id,
+            report,
+            successor: next.as_ref().map(|next| next.task.attempt),
+        });
+        if let Some(next) = next {
+            self.start(next, now);
+        }
     }
 }
 
@@ -115,16 +91,7 @@ impl Runner for Simulation {
         if self.cell != Some(cell) {
             *self = Self { cell: Some(cell), ..Self::new(Some(self.speed)) };
         }
-        self.reported = 0;
-        let ended = self.take_unreported();
-        let live = self
-            .known
-            .iter()
-            .filter(|(_, known)| !matches!(known, Known::Ended { .. }))
-            .map(|(id, _)| *id)
-            .collect();
-        // One identity for all: a simulated task that is launched again after a restart harms nothing.
-        Ok((0, Inventory { live, ended }))
+        Ok((SIMULATED_IDENTITY, self.register.report_all()))
     }
 
     async fn send(&mut self, items: Vec<ToKeeper>) -> Result<()> {
@@ -141,10 +108,14 @@ impl Runner for Simulation {
         loop {
             let now = boot_clock();
             while let Some(&(_, id)) = self.ends.first().filter(|(ends, _)| *ends <= now) {
-                self.end(id, Exit::SUCCESS, now);
+                self.end(id, None, now);
             }
-            self.next.hand_back(|due, _| due <= now);
-            let ended = self.take_unreported();
+            self.next.hand_back_overdue(now);
+            self.next
+                .take_returned()
+                .into_iter()
+                .for_each(|id| self.register.end(Ended::new(id, Exit::Returned)));
+            let ended = self.register.take_unreported();
             if !ended.is_empty() {
                 return Ok(vec![ToServer::Ended(ended)]);
             }

@@ -20,12 +20,16 @@ pub enum ToKeeper {
     /// The lease now lasts until this time on the boot clock.
     Renew(Time),
     Order(Order),
+    /// The node has joined another cell: stop every task and exit.
+    Leave,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FromKeeper {
     Inventory(Inventory),
     Report(ToServer),
+    /// Answers a renewal, which shows that the keeper is not stuck.
+    Renewed,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -44,7 +48,7 @@ pub fn socket_path(dir: &File) -> PathBuf {
     format!("/proc/self/fd/{}/keeper.sock", dir.as_raw_fd()).into()
 }
 
-/// Unlike the monotonic clock, it runs on while the machine is suspended, as the server's does.
+/// Unlike the monotonic clock, it runs on while the machine is suspended, as time at the server does.
 pub fn boot_clock() -> Time {
     let now = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
     Time(now.tv_sec * 1_000_000 + now.tv_nsec / 1000)

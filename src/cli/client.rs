@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use ohm_cellstate::{Invalid, JobRequest, Span};
+use reqwest::header::HeaderValue;
 use reqwest::{Method, RequestBuilder, Response, Url};
 use serde::de::DeserializeOwned;
 
@@ -26,6 +27,8 @@ const RECONNECT_EVERY: Duration = Duration::from_millis(200);
 pub struct Unreachable {
     url: String,
     cause: String,
+    /// The request may have been carried out all the same.
+    may_have_arrived: bool,
 }
 
 pub struct Client {
@@ -111,13 +114,25 @@ impl Client {
             )
             .into());
         }
-        let mut request = self.request(Method::POST, &["submissions"])?.body(body);
-        if let Some(key) = idempotency_key {
-            let key = reqwest::header::HeaderValue::try_from(key)
-                .map_err(|_| Invalid::new("--idempotency-key", "holds a control character"))?;
-            request = request.header(IDEMPOTENCY_KEY, key);
+        // With a key, it is safe to ask again when the answer is lost.
+        let key = idempotency_key.unwrap_or_else(|| format!("{:032x}", rand::random::<u128>()));
+        let key = HeaderValue::try_from(key)
+            .map_err(|_| Invalid::new("--idempotency-key", "holds a control character"))?;
+        let body = bytes::Bytes::from(body);
+        let send = async || {
+            self.json(
+                self.request(Method::POST, &["submissions"])?
+                    .header(IDEMPOTENCY_KEY, &key)
+                    .body(body.clone()),
+            )
+            .await
+        };
+        match send().await {
+            Err(error) if error.downcast_ref::<Unreachable>().is_some_and(|error| error.may_have_arrived) => {
+                self.outlast(send).await
+            }
+            other => other,
         }
-        self.json(request).await
     }
 
     /// The target's status once it has finished, or after `patience`.
@@ -132,8 +147,8 @@ impl Client {
             let began = Instant::now();
             match call().await {
                 Err(error) if error.is::<Unreachable>() && self.home.is_some() => {
-                    // A call that lasted had reached the server, so this is a new outage.
-                    away_since.take_if(|_| began.elapsed() > ANSWER_TIMEOUT);
+                    // A stream that lasted beyond any time-out had reached the server, so this is a new outage.
+                    away_since.take_if(|_| began.elapsed() > 2 * ANSWER_TIMEOUT);
                     if away_since.get_or_insert_with(Instant::now).elapsed() > OUTAGE {
                         return Err(error);
                     }
@@ -154,6 +169,13 @@ impl Client {
     }
 
     pub fn unreachable(&self, error: impl Into<anyhow::Error>) -> Unreachable {
-        Unreachable { url: self.access.lock().url.clone(), cause: error.into().root_cause().to_string() }
+        let error = error.into();
+        let may_have_arrived =
+            !error.downcast_ref::<reqwest::Error>().is_some_and(reqwest::Error::is_connect);
+        Unreachable {
+            url: self.access.lock().url.clone(),
+            cause: error.root_cause().to_string(),
+            may_have_arrived,
+        }
     }
 }

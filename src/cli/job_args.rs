@@ -2,21 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 
 use anyhow::{Context, Result};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ohm_cellstate::{
     After, Bytes, Count, Invalid, JobRequest, Milli, OnDisconnect, OneOf, Restart, Span, Text, require,
     validate_jobs,
 };
 use serde::de::IgnoredAny;
-use strum::VariantNames;
 
-use super::key_value;
 use crate::api::Submission;
 use crate::files::{Document, read_text};
+use crate::flags::{key_value, one_of};
 use crate::home::TOKEN_VARIABLE;
+use crate::protocol::is_passed_by_default;
 
 /// Flags that are given with a file apply to each of its jobs, in place of the job's own keys.
 #[derive(Clone, clap::Args)]
@@ -107,15 +105,6 @@ pub struct JobArgs {
     /// Pass on the whole environment, and not only PATH, HOME, locale and time zone
     #[arg(long)]
     env_all: bool,
-}
-
-pub fn one_of<T: VariantNames + FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static>()
--> impl TypedValueParser<Value = T> {
-    PossibleValuesParser::new(T::VARIANTS).try_map(|name| name.parse::<T>())
-}
-
-pub fn is_passed_by_default(variable: &str) -> bool {
-    matches!(variable, "PATH" | "HOME" | "LANG" | "LANGUAGE" | "TZ") || variable.starts_with("LC_")
 }
 
 /// The jobs of a file, which is one job or a list of `[[job]]` tables.

@@ -9,10 +9,10 @@ use reqwest::Method;
 use serde::Serialize;
 
 use super::client::Client;
-use super::job_args::one_of;
 use super::jobs::tally;
 use super::output::{Output, between, counted, note, or_dash, plain, seconds, table};
 use crate::api::{ConflictView, JobView, NodeAction, NodeView, QueueView, SchedulerView};
+use crate::flags::one_of;
 
 #[derive(Default, Serialize, clap::Args)]
 pub struct JobFilter {

@@ -1,7 +1,7 @@
 //! Shows tasks' output: each stream on ours, a whole line at a time where several tasks share it.
 
 use std::collections::BTreeMap;
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
 
 use anyhow::{Result, anyhow};
@@ -216,19 +216,23 @@ impl Printer {
 
     /// On another thread, so that a pager that has stopped reading does not keep Ctrl-C from being heard.
     async fn flush(&mut self) -> Result<()> {
-        let runs = std::mem::take(&mut self.unprinted);
-        let Some((_, last)) = runs.last() else { return Ok(()) };
-        let has_open_line = !last.ends_with(b"\n") && !self.bar.is_hidden();
-        let write = move || {
+        let (runs, bar) = (std::mem::take(&mut self.unprinted), self.bar.clone());
+        let write_all = move || {
             runs.iter().try_for_each(|(stream, run)| match stream {
-                Stream::Stdout => std::io::stdout().write_all(run).and_then(|()| std::io::stdout().flush()),
-                Stream::Stderr => std::io::stderr().write_all(run),
-            })?;
-            // The bar would be drawn over a line that has no end.
-            if has_open_line { std::io::stderr().write_all(b"\n") } else { Ok(()) }
+                Stream::Stdout => write(std::io::stdout(), run, &bar),
+                Stream::Stderr => write(std::io::stderr(), run, &bar),
+            })
         };
-        let bar = self.bar.clone();
-        Ok(tokio::task::spawn_blocking(move || if bar.is_hidden() { write() } else { bar.suspend(write) })
-            .await??)
+        Ok(tokio::task::spawn_blocking(write_all).await??)
     }
+}
+
+fn write(mut stream: impl Write + IsTerminal, run: &[u8], bar: &ProgressBar) -> std::io::Result<()> {
+    // The bar's lock is not taken for a pipe, which may block for as long as its reader likes.
+    if bar.is_hidden() || !stream.is_terminal() {
+        return stream.write_all(run).and_then(|()| stream.flush());
+    }
+    // The bar would be drawn over a line that has no end.
+    let ending: &[u8] = if run.ends_with(b"\n") { b"" } else { b"\n" };
+    bar.suspend(|| stream.write_all(run).and_then(|()| stream.write_all(ending)))
 }

@@ -15,7 +15,6 @@ mod serve;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::str::FromStr;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
@@ -23,7 +22,6 @@ use ohm_cellstate::{Invalid, Span};
 
 use self::client::Client;
 use self::job_args::JobArgs;
-pub use self::job_args::is_passed_by_default;
 use self::output::Output;
 use crate::api::{NodeAction, Problem};
 
@@ -140,11 +138,17 @@ pub fn main() -> ExitCode {
     let output = Output { json };
     let is_daemon = matches!(command, Command::Serve(_) | Command::Agent(_) | Command::Keeper { .. });
     let level = if is_daemon { tracing::Level::INFO } else { tracing::Level::ERROR };
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).with_max_level(level).init();
+    // Left on, a log line that cannot be written, as on a full disk, would panic.
+    tracing_subscriber::fmt()
+        .log_internal_errors(false)
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .with_max_level(level)
+        .init();
     start(command, output).unwrap_or_else(|error| {
-        // Whoever read the output has seen enough, as with `| head`.
+        // Whoever read the output has seen enough, as with `| head`. A shell shows the same for any program.
         if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
-            return ExitCode::SUCCESS;
+            return ExitCode::from(128 + libc::SIGPIPE as u8);
         }
         output.error(&error);
         let is_bad_input = error.is::<Invalid>()
@@ -206,9 +210,4 @@ async fn execute(command: Command, output: Output) -> Result<ExitCode> {
         Command::Keeper { .. } => unreachable!("it runs without a runtime"),
     }?;
     Ok(ExitCode::SUCCESS)
-}
-
-pub fn key_value<T: FromStr<Err: ToString>>(text: &str) -> Result<(String, T), String> {
-    let (key, value) = text.split_once('=').ok_or("there is no `=` between a name and a value")?;
-    Ok((key.into(), value.parse().map_err(|error: T::Err| error.to_string())?))
 }

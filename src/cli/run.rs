@@ -3,16 +3,16 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ohm_cellstate::limits::MAX_SPAN;
 use ohm_cellstate::{JobRequest, Span, TaskCounts, WorkState};
 use serde::Serialize;
 
 use super::FAILED;
-use super::client::Client;
+use super::client::{Client, Unreachable};
 use super::job_args::JobArgs;
 use super::jobs::{note_failures, tally, warn_of_unplaceable};
 use super::lists::scheduler_table;
@@ -29,6 +29,7 @@ use crate::server::{Server, ServerOptions};
 /// Each takes a connection. The output of later jobs is shown as earlier ones finish.
 const JOBS_FOLLOWED_AT_ONCE: usize = 200;
 const FAILURES_EXPLAINED: usize = 10;
+const SUBMIT_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct RunArgs {
@@ -97,21 +98,17 @@ struct Run {
 impl Run {
     async fn run(self, requests: Vec<JobRequest>, interrupts: &mut Interrupts) -> Result<ExitCode> {
         let (client, began) = (&self.client, Instant::now());
-        let before: Vec<SchedulerView> = client.get(&["schedulers"]).await.map_err(|error| {
-            match error.is::<super::client::Unreachable>() {
-                true => anyhow::anyhow!("{error}; start it with `ohm serve`, or use --local"),
-                false => error,
+        let mut submitted = std::pin::pin!(self.submit(requests));
+        let mut signal = None;
+        let (before, jobs) = tokio::select! {
+            submitted = &mut submitted => submitted?,
+            first_signal = interrupts.next() => {
+                // What has been submitted can be cancelled only once its ids are known.
+                signal = Some(first_signal);
+                let stuck = "interrupted before the server answered; `ohm jobs` shows whether it took the submission";
+                tokio::time::timeout(SUBMIT_PATIENCE, submitted).await.ok().context(stuck)??
             }
-        })?;
-        let submitted = client.submit(requests, self.args.idempotency_key.clone()).await?;
-        match self.is_embedded {
-            true => submitted.warnings.iter().for_each(|warning| note(format_args!("error: {warning}"))),
-            false => warn_of_unplaceable(&submitted),
-        }
-        let (Some(first), Some(last)) = (submitted.ids.first(), submitted.ids.last()) else {
-            anyhow::bail!("the server accepted no job")
         };
-        let jobs = client.outlast(async || progress::fetch(client, *first, *last).await).await?;
         let targets: Vec<_> = jobs.iter().map(|job| job.target.clone()).collect();
         let tasks = progress::total(&jobs).total();
         let mut progress = Progress::new(tasks)?;
@@ -129,8 +126,9 @@ impl Run {
             .try_fold(true, async |all, one| Ok(all && one));
         let cancel = async || {
             // Dependents first, so that they are cancelled themselves and a later retry of a parent leaves them be.
-            let cancel_job =
-                async |target: &String| client.post::<JobView>(&["jobs", target, "cancel"]).await;
+            let cancel_job = async |target: &String| {
+                client.outlast(async || client.post::<JobView>(&["jobs", target, "cancel"]).await).await
+            };
             stream::iter(targets.iter().rev())
                 .map(cancel_job)
                 .buffered(JOBS_FOLLOWED_AT_ONCE)
@@ -147,28 +145,50 @@ impl Run {
         };
         let mut finished =
             std::pin::pin!(async { tokio::try_join!(progress.follow(client, jobs), show_or_cancel) });
-        let mut signal = None;
         let (jobs, shown) = tokio::select! {
             finished = &mut finished => finished?,
-            first_signal = interrupts.next() => {
+            first_signal = async { if let Some(signal) = signal { signal } else { interrupts.next().await } } => {
                 signal = Some(first_signal);
                 bar.suspend(|| note("ohm: cancelling; press Ctrl-C again to leave without waiting"));
                 tokio::select! {
                     finished = async { tokio::try_join!(cancel(), finished) } => finished?.1,
-                    _ = interrupts.next() => return Ok(ExitCode::from(128 + first_signal)),
+                    _ = interrupts.next() => {
+                        note("ohm: left without waiting; tasks may still be running");
+                        return Ok(ExitCode::from(128 + first_signal));
+                    }
                 }
             }
         };
         let is_whole = shown?;
-        let status = self.summarise(jobs, before, began.elapsed().into(), signal.is_none()).await?;
+        let took = began.elapsed().into();
+        let status = client
+            .outlast(async || self.summarise(jobs.clone(), &before, took, signal.is_none()).await)
+            .await?;
         Ok(ExitCode::from(signal.map_or(status.max(u8::from(!is_whole)), |signal| 128 + signal)))
+    }
+
+    /// Returns the schedulers' counts from before, and the jobs.
+    async fn submit(&self, requests: Vec<JobRequest>) -> Result<(Vec<SchedulerView>, Vec<JobView>)> {
+        let client = &self.client;
+        let before = client.get(&["schedulers"]).await.map_err(|error| match error.is::<Unreachable>() {
+            true => anyhow!("{error}; start it with `ohm serve`, or use --local"),
+            false => error,
+        })?;
+        let submitted = client.submit(requests, self.args.idempotency_key.clone()).await?;
+        match self.is_embedded {
+            true => submitted.warnings.iter().for_each(|warning| note(format_args!("error: {warning}"))),
+            false => warn_of_unplaceable(&submitted),
+        }
+        let (first, last) =
+            submitted.ids.first().zip(submitted.ids.last()).context("the server accepted no job")?;
+        Ok((before, client.outlast(async || progress::fetch(client, *first, *last).await).await?))
     }
 
     /// Returns the exit status.
     async fn summarise(
         &self,
         mut jobs: Vec<JobView>,
-        before: Vec<SchedulerView>,
+        before: &[SchedulerView],
         took: Span,
         explains: bool,
     ) -> Result<u8> {
@@ -199,7 +219,7 @@ impl Run {
         }
 
         let mut schedulers: Vec<SchedulerView> = client.get(&["schedulers"]).await?;
-        schedulers.iter_mut().zip(&before).for_each(|(now, then)| subtract(now, then));
+        schedulers.iter_mut().zip(before).for_each(|(now, then)| subtract(now, then));
         if !self.output.json && (self.args.job.is_file() || tasks.total() > 1) {
             note("");
             note(format_args!(

@@ -75,7 +75,9 @@ pub async fn serve(args: ServeArgs, output: Output) -> Result<()> {
         tracing::info!("serving on {}; clients read {}", client_access.url, home.access_file().display());
         output.print(&serde_json::json!({ "url": client_access.url }), |_| String::new())?;
         interrupts.next().await;
-        tracing::info!("stopping; running tasks go on, and are picked up by the next start");
+        tracing::info!(
+            "stopping; services go on, other tasks until `lost_after`, and the next start picks them up"
+        );
         Ok(())
     };
     server.run_until(serve).await
@@ -124,12 +126,12 @@ pub async fn agent(args: AgentArgs, output: Output) -> Result<()> {
         }
         interrupts.next().await;
         tracing::info!(
-            "stopping; running tasks go on until their lease lapses, and are picked up by the next start"
+            "stopping; services go on, other tasks until `lost_after`, and the next start picks them up"
         );
         Ok(())
     };
     tokio::select! {
-        dismissed = agent => dismissed.inspect(|()| tracing::info!("the node has been removed")),
+        dismissed = agent => dismissed,
         interrupted = until_interrupted => interrupted,
     }
 }

@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use ohm_cellstate::{AttemptId, Cell, Exit, NodeId, NodeSpec, Span, State, Time};
+use ohm_cellstate::{AttemptId, Cell, Exit, Name, NodeId, NodeSpec, Span, State, Time};
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::{mpsc, oneshot};
 
 use super::orders;
 use super::recorder::{Durable, Editor};
-use crate::protocol::{Ended, Hello, LogRead, LogReply, Order, Sample, Terms, ToAgent};
+use crate::protocol::{Ended, Hello, LogRead, LogReply, Order, SIMULATED_IDENTITY, Sample, Terms, ToAgent};
 
 pub enum Outgoing {
     Items(Vec<ToAgent>),
@@ -61,7 +61,9 @@ struct Tie {
 pub struct Links {
     terms: Terms,
     ties: FxHashMap<NodeId, Tie>,
-    by_name: FxHashMap<ohm_cellstate::Name, NodeId>,
+    /// By link; some may since have been removed or tied to another.
+    nodes_of: FxHashMap<u64, Vec<NodeId>>,
+    by_name: FxHashMap<Name, NodeId>,
     deadlines: BTreeSet<(Time, NodeId)>,
     deadline_of: FxHashMap<NodeId, Time>,
     /// Until then a lease from before this start, perhaps a longer one, may still be running.
@@ -70,9 +72,16 @@ pub struct Links {
 
 impl Links {
     pub fn new(state: &State, terms: Terms, old_leases_end: Time) -> Self {
-        let (ties, by_name, deadlines, deadline_of) = Default::default();
-        let mut links =
-            Self { terms, ties, by_name, deadlines, deadline_of, old_leases_end: Some(old_leases_end) };
+        let (ties, nodes_of, by_name, deadlines, deadline_of) = Default::default();
+        let mut links = Self {
+            terms,
+            ties,
+            nodes_of,
+            by_name,
+            deadlines,
+            deadline_of,
+            old_leases_end: Some(old_leases_end),
+        };
         for (id, _) in state.room().nodes().filter(|(_, node)| node.status.is_member()) {
             links.set_deadline(id, Some(old_leases_end));
         }
@@ -112,7 +121,7 @@ impl Links {
         self.set_deadline(node, None);
         self.by_name.remove(name);
         let link = self.ties.remove(&node)?.link;
-        self.ties.values().all(|tie| tie.link.id != link.id).then_some(link)
+        self.nodes_of[&link.id].iter().all(|other| !self.serves(&link, *other)).then_some(link)
     }
 
     fn set_deadline(&mut self, node: NodeId, deadline: Option<Time>) {
@@ -133,7 +142,7 @@ impl Links {
         let (name, is_same) = (&spec.name, cell.state().room().node(id).spec.identity == spec.identity);
         if self.ties.get(&id).is_some_and(|tie| tie.link.process != process) {
             // After a crash of its machine, a node's old link stays until it has been silent for a while.
-            let is_final = !is_same || spec.identity == 0;
+            let is_final = !is_same || spec.identity == SIMULATED_IDENTITY;
             return Err(ToAgent::Refused {
                 cause: format!("node {name:?} is live under another agent; use another --name"),
                 is_final,
@@ -175,6 +184,7 @@ pub fn join(editor: &mut Editor<'_>, link: &Arc<Link>, hello: Hello) -> Result<J
             };
             links.set_deadline(node, None);
             links.by_name.insert(name, node);
+            links.nodes_of.entry(link.id).or_default().push(node);
             let replaced = links.ties.insert(node, Tie { link: link.clone(), is_level: false });
             replaced.filter(|old| old.link.id != link.id).map(|old| old.link.outbox.send(Outgoing::Replaced));
             nodes.push(node);
@@ -219,11 +229,12 @@ pub fn welcome(durable: &mut Durable<'_>, link: &Link, joined: Joined) {
 
 /// An agent speaks only for attempts on its own nodes.
 pub fn apply_results(cell: &mut Cell, links: &Links, link: &Link, results: Vec<Ended>) {
-    for Ended { attempt, report, successor } in results {
+    let end = |cell: &mut Cell, Ended { attempt, report, successor }| {
         if cell.state().attempt(attempt).is_some_and(|attempt| links.serves(link, attempt.charge.node)) {
             cell.hand_over(attempt, report, successor);
         }
-    }
+    };
+    cell.end_each(results, |ended| ended.attempt, end);
 }
 
 /// Lets the agent forget the results that the cell has taken. One that came on a replaced link was not, and comes again.
@@ -237,10 +248,10 @@ pub fn leave(editor: &mut Editor<'_>, link: &Link, last_contact: Time) {
     editor.cell_and_links(|cell, links| {
         let deadline =
             (last_contact + links.terms.surely_stopped_after()).max(links.old_leases_end.unwrap_or_default());
-        let mut nodes: Vec<_> =
-            links.ties.extract_if(|_, tie| tie.link.id == link.id).map(|(node, _)| node).collect();
-        nodes.sort_unstable();
+        let mut nodes = links.nodes_of.remove(&link.id).unwrap_or_default();
+        nodes.retain(|node| links.serves(link, *node));
         for node in nodes {
+            links.ties.remove(&node);
             cell.disconnect(node);
             links.set_deadline(node, Some(deadline));
         }

@@ -244,8 +244,7 @@ impl Recorder {
             self.keep_time()?;
             self.commit(replies)?;
             if must_stop {
-                self.store.fold_log(&self.follower)?;
-                return self.store.commit(&self.follower).map(drop);
+                return Ok(());
             }
         }
     }

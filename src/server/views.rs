@@ -105,7 +105,7 @@ fn past_attempt_view(found: &Found<'_>, attempt: PastAttempt) -> AttemptView {
         Exit::OutOfMemory => Some(128 + libc::SIGKILL),
         Exit::TimedOut => Some(124),
         Exit::CannotStart(_) => Some(127),
-        Exit::Stopped | Exit::Lost | Exit::Returned => None,
+        Exit::Stopped | Exit::Lost | Exit::Returned | Exit::NodeFault(_) => None,
     };
     AttemptView {
         task: task_name(&found.job, attempt.task),

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use ohm_cellstate::{Abort, Attempt, SchedulerId, Stage, StageId, TaskId, TaskIndex, TaskSet, WorkState};
-use ohm_schedulers::{Reason, explain_unplaceable};
+use ohm_schedulers::{Explanation, Reason, explain_unplaceable};
 use tokio::sync::oneshot;
 
 use super::App;
@@ -189,7 +189,8 @@ impl Drafter<'_> {
             self.draft
                 .questions
                 .extend(scheduler.map(|scheduler| (self.draft.why.reasons.len(), scheduler, id)));
-            (Reason::Undecided, "it is next in its scheduler's line".into())
+            let Explanation { reason, detail } = Explanation::undecided();
+            (reason, detail)
         };
         self.add(first, tasks.len(), WorkState::Pending, reason, detail);
     }

@@ -119,9 +119,16 @@ impl Store {
 
     /// The newest first.
     pub fn finished_jobs(&self, filter: &JobFilter, limit: usize) -> Result<Vec<FinishedJob>> {
-        let sql = "SELECT body, finished FROM jobs
-            WHERE id < ?1 AND (?2 IS NULL OR owner = ?2) AND (?3 IS NULL OR queue = ?3) AND (?4 IS NULL OR state = ?4)
-            ORDER BY id DESC LIMIT ?5";
+        // A filter that is not given is written so that it keeps SQLite from no index.
+        let test = |column, number, is_given| {
+            if is_given { format!("{column} = ?{number}") } else { format!("?{number} IS NULL") }
+        };
+        let (owner, queue) =
+            (test("owner", 2, filter.owner.is_some()), test("queue", 3, filter.queue.is_some()));
+        let state = test("state", 4, filter.state.is_some());
+        let sql = &format!(
+            "SELECT body, finished FROM jobs WHERE id < ?1 AND {owner} AND {queue} AND {state} ORDER BY id DESC LIMIT ?5"
+        );
         let before = filter.before.map_or(i64::MAX, key);
         self.rows(
             sql,
@@ -167,8 +174,9 @@ impl Store {
     pub fn record_attempt(&mut self, attempt: &PastAttempt) -> Result<()> {
         self.history.last_attempt += 1;
         let TaskId { job, stage, index } = attempt.task;
-        let (has_output, is_superseded) =
-            (attempt.report.usage.output.0 > 0, attempt.outcome == Outcome::Superseded);
+        // No one counted what a lost attempt wrote.
+        let has_output = attempt.report.usage.output.0 > 0 || attempt.outcome == Outcome::Lost;
+        let is_superseded = attempt.outcome == Outcome::Superseded;
         let body = postcard::to_stdvec(attempt)?;
         let row = params![
             self.history.last_attempt,

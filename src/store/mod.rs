@@ -5,6 +5,7 @@
 mod history;
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -99,7 +100,7 @@ impl Store {
             _lock: lock,
         };
         let mut snapshot = Vec::new();
-        store.snapshot_bytes = store.read_checked("snapshot", |part| Ok(snapshot.extend_from_slice(part)))?;
+        store.snapshot_bytes = store.read_checked("snapshot", |part| Ok(snapshot.write_all(part)?))?;
         let mut state = match snapshot.is_empty() {
             true => State::default(),
             false => postcard::from_bytes::<Snapshot>(&snapshot).context("the snapshot is damaged")?.into(),
@@ -163,7 +164,7 @@ impl Store {
     }
 
     /// Replaces the snapshot and empties the log.
-    pub fn fold_log(&mut self, state: &State) -> Result<()> {
+    fn fold_log(&mut self, state: &State) -> Result<()> {
         let snapshot = postcard::to_stdvec(&state.snapshot())?;
         self.write("DELETE FROM snapshot", [])?;
         self.write("DELETE FROM log", [])?;

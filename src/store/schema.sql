@@ -30,6 +30,8 @@ CREATE TABLE jobs (
     inputs BLOB NOT NULL
 );
 CREATE INDEX jobs_by_age ON jobs (finished);
+CREATE INDEX jobs_by_queue ON jobs (queue);
+CREATE INDEX jobs_by_state ON jobs (state);
 
 -- What a finished job was still waiting for, so that a retry of that can revive it.
 CREATE TABLE awaited (job INTEGER NOT NULL, parent INTEGER NOT NULL, PRIMARY KEY (job, parent)) WITHOUT ROWID;
@@ -41,6 +43,7 @@ CREATE TABLE attempts (
     stage INTEGER NOT NULL,
     task INTEGER NOT NULL,
     ended INTEGER NOT NULL,
+    -- It wrote something, or may have.
     has_output INTEGER NOT NULL,
     is_superseded INTEGER NOT NULL,
     body BLOB NOT NULL

@@ -8,7 +8,13 @@ use crate::{
     Verdict, Version,
 };
 
+/// What is read for more would have left the cache again before it was used.
+const WARMED_CLAIMS: usize = 1024;
+
 /// A claim that has passed every check.
+///
+/// The functions that pass one along are always inlined. Through memory, it stalled each placement until the
+/// stores of the one before had reached the cache.
 #[derive(Clone, Copy)]
 pub(super) struct Grant {
     pub ask: Ask,
@@ -20,7 +26,7 @@ pub(super) struct Grant {
 /// One transaction on its way through the commit.
 struct Trial<'a> {
     proposal: &'a Proposal,
-    /// The version before the proposal: its own claims do not make a node stale.
+    /// The version before the proposal.
     began: Version,
     transaction: &'a Transaction,
     /// For an all-or-nothing transaction, the grants that are reserved but not yet applied.
@@ -30,12 +36,15 @@ struct Trial<'a> {
 
 impl Cell {
     pub fn commit(&mut self, proposal: &Proposal) -> Receipt {
-        let began = self.state.version;
-        self.unsealed.reserve(proposal.transactions.iter().map(|transaction| transaction.claims.len()).sum());
+        let (began, earlier) = (self.state.version, self.unsealed.len());
+        self.expect_changes(proposal.transactions.iter().map(|transaction| transaction.claims.len()).sum());
+        let claims = proposal.transactions.iter().flat_map(|transaction| &transaction.claims);
+        claims.take(WARMED_CLAIMS).for_each(|claim| self.state.warm_node(claim.node));
         proposal.released.iter().for_each(|stage| self.give_up_hold(*stage, proposal.by));
         let commit_one =
             |transaction| self.commit_one(Trial { proposal, began, transaction, reserved: None, placed: 0 });
         let verdicts = proposal.transactions.iter().map(commit_one).collect();
+        self.move_claimed_versions(earlier);
         self.post_standing_claims(proposal.by, &proposal.standing);
         Receipt { verdicts, is_contended: self.is_contended() }
     }
@@ -129,7 +138,7 @@ impl Cell {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn check(&self, trial: &Trial<'_>, claim: &Claim, node: NodeId) -> Result<Grant, Refusal> {
         let job = self.job(trial.transaction.job);
         let stage = job.stage(claim.stage);
@@ -182,19 +191,23 @@ impl Cell {
 
     #[inline]
     fn has_vacant_slot(&self, trial: &Trial<'_>) -> bool {
-        self.vacant_slot_count() > trial.reserved.as_ref().map_or(0, Vec::len)
+        self.slots.available() > trial.reserved.as_ref().map_or(0, Vec::len)
     }
 
-    #[inline]
-    pub(super) fn vacant_slot_count(&self) -> usize {
-        AttemptId::SLOTS - self.state.attempts.slots().len() + self.vacant_slots.len()
+    /// The node's version, if it has moved since the proposal's replica last caught up.
+    fn moved(&self, trial: &Trial<'_>, node: NodeId) -> Option<&NodeVersion> {
+        self.node_versions.get(node.index()).filter(|moved| moved.version > trial.proposal.seen)
     }
 
-    /// The last move of the node's version, if the proposal's replica had not seen it.
-    fn moved(&self, trial: &Trial<'_>, node: NodeId) -> Option<NodeVersion> {
-        let [latest, earlier] = *self.node_versions.get(node.index())?;
-        Some(if latest.version <= trial.began { latest } else { earlier })
-            .filter(|moved| moved.version > trial.proposal.seen)
+    /// Moves the version of each node that has been claimed since the batch had `earlier` changes.
+    /// This waits for the end of a proposal, so that its own claims do not make a node stale.
+    pub(super) fn move_claimed_versions(&mut self, earlier: usize) {
+        for change in &self.unsealed[earlier..] {
+            if let Change::Placed(Placement { charge, scheduler, .. }) = change {
+                self.node_versions[charge.node.index()] =
+                    NodeVersion { version: self.state.version, placer: Some(*scheduler) };
+            }
+        }
     }
 
     fn loss(&self, trial: &Trial<'_>, claim: &Claim, refusal: Refusal) -> Loss {
@@ -213,23 +226,18 @@ impl Cell {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn grant(&mut self, trial: &mut Trial<'_>, grant: Grant) {
         trial.placed += 1;
-        self.place(grant, trial.proposal.by.scheduler, trial.began);
+        self.place(grant, trial.proposal.by.scheduler);
     }
 
-    /// Starts a granted task. `began` is the version before the placer's present run of placements.
-    #[inline]
-    pub(super) fn place(&mut self, grant: Grant, scheduler: SchedulerId, began: Version) {
+    /// Starts a granted task. The caller then [moves the node's version](Cell::move_claimed_versions).
+    #[inline(always)]
+    pub(super) fn place(&mut self, grant: Grant, scheduler: SchedulerId) {
         let start = if grant.original.is_some() { Start::Backup } else { Start::Now };
         let placement = self.new_placement(grant, scheduler, start);
         self.emit(Change::Placed(placement));
-        let [latest, earlier] = &mut self.node_versions[grant.charge.node.index()];
-        if latest.version <= began {
-            *earlier = *latest;
-        }
-        *latest = NodeVersion { version: self.state.version, placer: Some(scheduler) };
         if let Some(original) = grant.original {
             self.emit(Change::Twinned { original, backup: placement.attempt });
         }
@@ -239,11 +247,11 @@ impl Cell {
         self.paces.note_fresh_room(grant.ask.stage, grant.charge.node, self.state.time);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn new_placement(&mut self, grant: Grant, scheduler: SchedulerId, start: Start) -> Placement {
         let Grant { ask: Ask { stage, account, sure_end, .. }, task, charge, .. } = grant;
-        let slot = self.vacant_slots.pop().map_or(self.state.attempts.slots().len(), |slot| slot as usize);
-        let attempt = AttemptId::new(self.state.issued.attempt + 1, slot);
+
+        let attempt = AttemptId::new(self.state.issued.attempt + 1, self.slots.take(scheduler));
         Placement { attempt, task: stage.task(task), charge, account, sure_end, scheduler, start }
     }
 }

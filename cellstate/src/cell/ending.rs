@@ -1,31 +1,62 @@
 //! The end of an attempt, and what it means for its task.
 
+use smallvec::SmallVec;
+
 use super::{Cell, Timer};
 use crate::limits::MAX_LOSSES;
+use crate::state::WARMED_AT_ONCE;
 use crate::{
-    Attempt, AttemptId, Change, Ending, Exit, Fate, Job, Outcome, Report, Span, StopReason, TaskId,
+    Attempt, AttemptId, Change, Ending, Exit, Fate, Job, JobId, Outcome, Report, Span, StopReason, TaskId,
     TaskPhase, Usage,
 };
 
 /// A service that ran this long was healthy, and its backoff starts again from the shortest.
 const HEALTHY_RUN: Span = Span::from_secs(60);
 
+/// How long a node that could not start a task takes no work. Empty as it is, it would attract it all.
+const AFTER_FAULT: Span = Span::from_secs(30);
+
 impl Cell {
+    /// Calls `end` for each of many results, which is much quicker in a large cell than ending them one by one.
+    #[inline]
+    pub fn end_each<T>(
+        &mut self,
+        results: Vec<T>,
+        attempt: impl Fn(&T) -> AttemptId,
+        mut end: impl FnMut(&mut Self, T),
+    ) {
+        // Some of the ends finish their jobs too.
+        self.expect_changes(results.len() + results.len() / 4);
+        let mut results = results.into_iter();
+        while results.len() > 0 {
+            let mut stages = SmallVec::<[_; WARMED_AT_ONCE]>::new();
+            for result in results.as_slice().iter().take(WARMED_AT_ONCE) {
+                stages.extend(
+                    self.state.attempt(attempt(result)).map(|live| (live.task.stage_id(), live.charge.node)),
+                );
+            }
+            stages.iter().for_each(|(_, node)| self.state.warm_node(*node));
+            self.state.warm(stages.into_iter().map(|(stage, _)| stage));
+            results.by_ref().take(WARMED_AT_ONCE).for_each(|result| end(self, result));
+        }
+    }
+
     /// Records how an attempt ended. A repeated or late report finds no attempt and changes nothing.
     #[inline]
     pub fn end(&mut self, id: AttemptId, report: Report) {
         let Some(attempt) = self.state.attempt(id) else { return };
-        let Attempt { task, charge, is_queued, .. } = *attempt;
+        let Attempt { task, charge, is_queued, scheduler, .. } = *attempt;
         let job = self.job(task.job);
         let twin = self.state.twin(id).map(|twin| twin.id);
         let outcome = judge(&report.exit, attempt.stop);
         let fate = self.fate(job, attempt, outcome, twin.is_some());
         let (account, gang, stage) = (job.account, job.gang, job.stage(task.stage));
         let (failed_on, may_be_last) = (stage.record(task.index).failed_on, stage.live.len() == 1);
+        let is_nodes_fault = matches!(report.exit, Exit::NodeFault(_));
         let is_plain = report.exit == Exit::SUCCESS && report.usage == Usage::default();
         let report = (!is_plain).then(|| Box::new(report));
 
-        self.vacant_slots.push(id.slot() as u32);
+        self.slots.give_back(id, scheduler);
         self.emit(Change::Ended(Ending {
             attempt: id,
             task,
@@ -47,8 +78,11 @@ impl Cell {
             }
             _ => {}
         }
+        if is_nodes_fault {
+            self.set_aside(charge.node, AFTER_FAULT);
+        }
         if gang && fate != Fate::Succeeded {
-            self.stop_gang(task.job, StopReason::GangBroken);
+            self.stop_gang(task.job);
         }
         if may_be_last {
             self.review(task.job);
@@ -88,11 +122,12 @@ impl Cell {
         let (job, was_stopping) = (attempt.task.job, attempt.stop.is_some());
         self.stop(id, reason);
         if self.job(job).gang && !was_stopping {
-            self.stop_gang(job, StopReason::GangBroken);
+            self.stop_gang(job);
         }
     }
 
-    fn stop_gang(&mut self, job: crate::JobId, reason: StopReason) {
+    fn stop_gang(&mut self, job: JobId) {
+        let reason = StopReason::GangBroken;
         let members = || self.job(job).stage_ids().flat_map(|stage| self.state.attempts_of(stage));
         // A gang is stopped all at once, so two members that are stopping mean that the rest are too.
         if members().take(2).filter(|member| member.stop >= Some(reason)).count() < 2 {
@@ -121,7 +156,7 @@ fn judge(exit: &Exit, stop: Option<StopReason>) -> Outcome {
         (Exit::Returned, _) => Outcome::Returned,
         (_, Some(StopReason::Cancelled | StopReason::ScaledDown)) => Outcome::Cancelled,
         (_, Some(StopReason::Evicted | StopReason::Drained | StopReason::GangBroken)) => Outcome::Evicted,
-        (Exit::Lost | Exit::Stopped, _) => Outcome::Lost,
+        (Exit::Lost | Exit::Stopped | Exit::NodeFault(_), _) => Outcome::Lost,
         _ => Outcome::Failed,
     }
 }

@@ -1,5 +1,6 @@
 //! What users do with jobs: submit, cancel and scale.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -9,8 +10,8 @@ use super::progress::ALL_TASKS;
 use super::{Archive, Cell, Rejected};
 use crate::limits::{MAX_STAGES, MAX_TASKS_PER_STAGE};
 use crate::{
-    Abort, Change, Invalid, Job, JobId, JobSpec, Name, Parent, Queue, QueueId, Stage, StageId, StageIndex,
-    StageSpec, StopReason, TaskIndex, TaskSet, WorkState, require,
+    Abort, Change, Invalid, Job, JobId, JobSpec, Name, Parent, Presence, Queue, QueueId, Stage, StageId,
+    StageIndex, StageSpec, StopReason, TaskIndex, TaskSet, WorkState, require,
 };
 
 /// A job, one of its stages, or one task.
@@ -191,7 +192,15 @@ impl Cell {
             self.abort(id, self.job(id.job).stage(id.stage).unplaced(&target.tasks()), Abort::Cancelled);
             self.stop_tasks(id, &target.tasks(), StopReason::Cancelled);
         }
+        let attempts = target.stages(self.job(target.job)).flat_map(|stage| self.state.attempts_of(stage));
+        let nodes: BTreeSet<_> = attempts.map(|attempt| attempt.charge.node).collect();
         self.consult_parents(target.job, archive);
+        // A lost node will report nothing, so what was left running there is given up now.
+        for node in nodes {
+            if self.state.room.node(node).status.presence == Presence::Lost {
+                self.lose(node);
+            }
+        }
         Ok(())
     }
 

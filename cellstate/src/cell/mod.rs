@@ -7,10 +7,12 @@ mod jobs;
 mod nodes;
 mod progress;
 mod retry;
+mod slots;
 mod standing;
 mod successors;
 
 use std::collections::BTreeSet;
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -81,14 +83,13 @@ pub struct Cell {
 
     // The rest follows from the state, or can be lost in a restart without harm.
     node_ids: FxHashMap<Name, NodeId>,
-    /// The latest, and the one before the proposal that set it, which its later claims are judged against.
-    node_versions: Vec<[NodeVersion; 2]>,
+    node_versions: Vec<NodeVersion>,
     vacant_nodes: Vec<NodeId>,
     shape_ids: FxHashMap<Arc<Shape>, ShapeId>,
     shape_users: Vec<u32>,
     vacant_shapes: Vec<ShapeId>,
     account_ids: FxHashMap<(QueueId, Name), AccountId>,
-    vacant_slots: Vec<u32>,
+    slots: slots::Slots,
     /// Unfinished jobs by queue, each including its descendants.
     job_counts: Vec<u32>,
     dependents: FxHashMap<JobId, BTreeSet<JobId>>,
@@ -123,7 +124,7 @@ impl Cell {
     fn rebuild_indexes(&mut self) {
         let room = &self.state.room;
         self.node_versions =
-            vec![[NodeVersion { version: self.state.version, placer: None }; 2]; room.node_slots()];
+            vec![NodeVersion { version: self.state.version, placer: None }; room.node_slots()];
         for id in (0..room.node_slots()).map(NodeId::from_index) {
             let node = room.node(id);
             match node.status.presence {
@@ -135,8 +136,7 @@ impl Cell {
         let accounts = room.ledger.accounts().iter().zip((0..).map(AccountId));
         self.account_ids =
             accounts.map(|(account, id)| ((account.queue, account.user.clone()), id)).collect();
-        let slots = self.state.attempts.slots().iter().zip(0..);
-        self.vacant_slots = slots.filter(|(attempt, _)| attempt.is_none()).map(|(_, slot)| slot).collect();
+        self.slots = slots::Slots::of(self.state.attempts.slots());
 
         self.shape_users = vec![0; room.shapes().len()];
         self.state.occupants.values().for_each(|charge| self.shape_users[charge.shape.index()] += 1);
@@ -216,6 +216,11 @@ impl Cell {
         self.log.since(version)
     }
 
+    /// Says that every replica has fetched the changes up to `version`, so their memory can be reused while it is warm.
+    pub fn drop_changes_before(&mut self, version: Version) {
+        self.log.drop_before(version);
+    }
+
     pub fn replica(&self, scope: Scope) -> Replica {
         assert!(self.unsealed.is_empty(), "a replica starts between batches");
         Replica::of(&self.state, scope)
@@ -250,7 +255,7 @@ impl Cell {
         self.state.room.rule = Some(rule);
     }
 
-    #[inline]
+    #[inline(always)]
     fn emit(&mut self, change: Change) {
         match &change {
             // Under a rule such as affinity, one task's arrival can make room for another.
@@ -260,6 +265,13 @@ impl Cell {
         }
         self.state.apply(&change);
         self.unsealed.push(change);
+    }
+
+    /// Makes room in the batch, and writes to it at once. Other threads have read that memory as earlier batches,
+    /// and taking it back from their caches is far quicker in one sweep than a change at a time.
+    fn expect_changes(&mut self, count: usize) {
+        self.unsealed.reserve(count);
+        self.unsealed.spare_capacity_mut()[..count].fill_with(MaybeUninit::zeroed);
     }
 
     fn note_news(&mut self, change: &Change) {

@@ -137,9 +137,15 @@ impl Cell {
         if !jobs.contains(&job) {
             jobs.push(job);
         }
-        if jobs.len() >= JOBS_TO_SET_ASIDE && self.state.room.node(node).status.is_member() {
-            let until = self.now() + SET_ASIDE_FOR;
+        if jobs.len() >= JOBS_TO_SET_ASIDE {
             self.blame.remove(&node);
+            self.set_aside(node, SET_ASIDE_FOR);
+        }
+    }
+
+    pub(super) fn set_aside(&mut self, node: NodeId, span: Span) {
+        let (status, until) = (self.state.room.node(node).status, self.now() + span);
+        if status.is_member() && status.set_aside_until.is_none() {
             self.timers.insert((until, Timer::SetAside(node)));
             self.close(node, |status| status.set_aside_until = Some(until));
         }
@@ -175,7 +181,7 @@ impl Cell {
 
     fn move_version(&mut self, node: NodeId) {
         self.node_versions.resize(self.state.room.node_slots(), Default::default());
-        self.node_versions[node.index()] = [NodeVersion { version: self.state.version, placer: None }; 2];
+        self.node_versions[node.index()] = NodeVersion { version: self.state.version, placer: None };
     }
 
     /// Oldest first, so that the order does not depend on the history of the node's list.

@@ -15,7 +15,7 @@ impl Cell {
             if self.state.job(id).is_some() {
                 self.regroup_gang(id);
                 while self.pass_gates(id) {}
-                if is_finished(self.job(id)) {
+                if self.is_finished(self.job(id)) {
                     affected.extend(self.finish(id));
                 }
             }
@@ -61,6 +61,13 @@ impl Cell {
                 self.emit(Change::Regrouped(stage));
             }
         }
+    }
+
+    fn is_finished(&self, job: &Job) -> bool {
+        let has_failed_parent = || job.awaited.iter().any(|parent| self.state.job(*parent).is_none());
+        let awaits_scaling =
+            |stage: &Stage| stage.spec.count == 0 && !job.is_cancelled && !has_failed_parent();
+        job.stages.iter().all(|stage| stage.is_quiet() && !awaits_scaling(stage))
     }
 
     /// Returns the jobs that were waiting for it.
@@ -114,9 +121,4 @@ impl Cell {
         }
         is_any
     }
-}
-
-fn is_finished(job: &Job) -> bool {
-    let awaits_scaling = |stage: &Stage| stage.spec.count == 0 && !job.is_cancelled;
-    job.stages.iter().all(|stage| stage.is_quiet() && !awaits_scaling(stage))
 }

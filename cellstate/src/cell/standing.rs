@@ -46,6 +46,7 @@ impl Cell {
         if !self.is_contended() {
             return;
         }
+        let earlier = self.unsealed.len();
         for node in freed {
             while let Some((list, position, grant)) = self.neediest_claim(*node) {
                 let List { by, claims } = &mut self.standing[list];
@@ -56,9 +57,10 @@ impl Cell {
                 }
                 // Its scheduler should post its next tasks, or take its list down.
                 self.news.work_for |= 1 << scheduler.0;
-                self.place(grant, scheduler, self.state.version);
+                self.place(grant, scheduler);
             }
         }
+        self.move_claimed_versions(earlier);
     }
 
     /// The list, the position in it, and what the claim there would get.
@@ -77,17 +79,20 @@ impl Cell {
             let mut few = list.claims.iter().enumerate().filter_map(waiting).take(LOOKAHEAD);
             few.find_map(|(position, job, index, is_accepted)| {
                 let (stage, ask) = (job.stage(index), job.ask(index, self.now()));
-                let is_wanted =
-                    is_accepted && !stage.suspects().contains(&node) && room.within_limits(&ask).is_ok();
+                let task = stage.waiting.first()?;
+                let could_go_elsewhere = || {
+                    room.nodes().any(|(other, _)| {
+                        other != node && room.is_open(other) && room.could_hold(ask.shape, other).is_ok()
+                    })
+                };
+                let is_shunned = stage.record(task).failed_on == Some(node) && could_go_elsewhere();
+                let is_wanted = is_accepted && !is_shunned && room.within_limits(&ask).is_ok();
                 let charge = room.admits(&ask, node).ok().filter(|_| is_wanted)?;
-                Some((
-                    job.queue,
-                    (at, position, Grant { ask, task: stage.waiting.first()?, charge, original: None }),
-                ))
+                Some((job.queue, (at, position, Grant { ask, task, charge, original: None })))
             })
         };
         let fitting =
-            self.standing.iter().enumerate().filter_map(first_fit).filter(|_| self.vacant_slot_count() > 0);
+            self.standing.iter().enumerate().filter_map(first_fit).filter(|_| self.slots.available() > 0);
         fitting.min_by(|a, b| room.ledger.compare(a.0, b.0)).map(|(_, found)| found)
     }
 }

@@ -10,9 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::Cell;
 use super::commit::Grant;
-use crate::{
-    Attempt, AttemptId, Change, Exit, NodeId, NodeState, Placement, Report, Span, StageId, Start, Time,
-};
+use crate::{Attempt, AttemptId, Change, Exit, NodeId, Placement, Report, Span, StageId, Start, Time};
 
 /// Tasks that take longer gain too little.
 const SHORT_TASK: Span = Span::from_millis(100);
@@ -95,7 +93,7 @@ impl Cell {
             else {
                 continue;
             };
-            for _ in 0..wanted.min(self.vacant_slot_count()) {
+            for _ in 0..wanted.min(self.slots.available()) {
                 let job = self.job(stage.job);
                 let tasks = job.stage(stage.stage);
                 // A retry goes through a scheduler, which keeps it off the node where it failed.
@@ -117,8 +115,8 @@ impl Cell {
         let stage = job.stage(id.stage);
         let has_turn = self.state.ready_stages == 1
             || pace.turn_began.get(&node).is_some_and(|began| self.now() < *began + TURN);
-        let is_ready = self.state.room.node(node).status.state() == NodeState::Ready;
-        if !has_turn || !is_ready || job.gang || stage.spec.rules.is_service() {
+
+        if !has_turn || !self.state.room.is_open(node) || job.gang || stage.spec.rules.is_service() {
             return None;
         }
         let here = || {

@@ -21,7 +21,8 @@ pub use self::ledger::{Account, Ledger, Standing};
 pub use self::node::{Admission, Devices, Node, NodeState, NodeStatus, Presence};
 pub use self::rule::SpanRule;
 use crate::{
-    AccountId, Amounts, Bytes, Milli, Name, NodeId, NodeSpec, Refusal, Shape, ShapeId, StageId, Time,
+    AccountId, Amounts, Bound, Bytes, Milli, Name, NodeId, NodeSpec, QueueId, Refusal, Shape, ShapeId,
+    StageId, Time,
 };
 
 /// What a waiting task asks of any node.
@@ -85,6 +86,12 @@ impl Room {
     pub fn nodes(&self) -> impl Iterator<Item = (NodeId, &Node)> {
         let is_present = |(_, node): &(NodeId, &Node)| node.status.presence != Presence::Removed;
         (0..).map(NodeId).zip(&self.nodes).filter(is_present)
+    }
+
+    /// Whether the node takes work.
+    #[inline]
+    pub fn is_open(&self, node: NodeId) -> bool {
+        self.columns.is_open(node)
     }
 
     /// One more than the highest node id.
@@ -163,7 +170,7 @@ impl Room {
     /// The tests whose answers depend on the shape and the node alone.
     #[inline]
     pub fn fits(&self, id: ShapeId, node: NodeId) -> Result<(), Refusal> {
-        if !self.columns.is_open(node) {
+        if !self.is_open(node) {
             let state = self.nodes.get(node.index()).map_or(NodeState::Removed, |node| node.status.state());
             return Err(Refusal::NodeClosed(state));
         }
@@ -183,28 +190,48 @@ impl Room {
     pub fn within_limits(&self, ask: &Ask) -> Result<(), Refusal> {
         let demand = &self.shape(ask.shape).demand;
         self.ledger.within_limits(ask.account, demand)?;
-        for hold in self.binding_holds(ask) {
-            let (layout, holder) = (self.ledger.layout(), self.ledger.account(hold.account).queue);
-            for (id, queue) in layout.ancestry(self.ledger.account(ask.account).queue) {
-                let Some(limit) = &queue.limit else { continue };
-                let mut promised = hold.total();
-                promised.add(self.ledger.used(id), 1);
-                if layout.ancestry(holder).any(|(above, _)| above == id)
-                    && limit.first_exceeded(&promised, demand, self.ledger.capacity()).is_some()
-                {
-                    return Err(Refusal::HeadroomHeld { queue: id, job: hold.stage.job });
-                }
-            }
+        match self.binding_holds(ask).find_map(|hold| Some((self.headroom_held(hold, ask)?, hold))) {
+            Some((queue, hold)) => Err(Refusal::HeadroomHeld { queue, job: hold.stage.job }),
+            None => Ok(()),
         }
-        Ok(())
+    }
+
+    /// The queue under whose limit, or limit for each user, the task and the holder do not both fit.
+    fn headroom_held(&self, hold: &Hold, ask: &Ask) -> Option<QueueId> {
+        let (ledger, layout, account) =
+            (&self.ledger, self.ledger.layout(), self.ledger.account(ask.account));
+        let is_tight = |limit: &Option<Bound>, used: &Amounts| {
+            limit.as_ref().is_some_and(|limit| {
+                let mut promised = hold.total();
+                promised.add(used, 1);
+                limit.first_exceeded(&promised, &self.shape(ask.shape).demand, ledger.capacity()).is_some()
+            })
+        };
+        if hold.account == ask.account && is_tight(&layout.queue(account.queue).user_limit, &account.used) {
+            return Some(account.queue);
+        }
+        let is_shared =
+            |id: QueueId| layout.ancestry(ledger.account(hold.account).queue).any(|(above, _)| above == id);
+        layout
+            .ancestry(account.queue)
+            .find(|(id, queue)| is_tight(&queue.limit, ledger.used(*id)) && is_shared(*id))
+            .map(|(id, _)| id)
+    }
+
+    /// While a limit keeps the holder from starting, only its headroom is held, and the nodes' room is lent.
+    fn can_use_room(&self, hold: &Hold) -> bool {
+        hold.preempts || self.ledger.within_limits(hold.account, &hold.total()).is_ok()
     }
 
     /// Whether the task may start on the node, given that it is [within its limits](Room::within_limits).
-    #[inline]
+    #[inline(always)]
     pub fn admits(&self, ask: &Ask, node: NodeId) -> Result<Charge, Refusal> {
         self.fits(ask.shape, node)?;
         let shape = self.shape(ask.shape);
-        if let Some(hold) = self.binding_holds(ask).find(|hold| !hold.leaves_enough(node, &shape.demand)) {
+        if let Some(hold) = self
+            .binding_holds(ask)
+            .find(|hold| !hold.leaves_enough(node, &shape.demand) && self.can_use_room(hold))
+        {
             return Err(Refusal::Held { job: hold.stage.job });
         }
         if let Some(rule) = &self.rule {

@@ -3,8 +3,9 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::collections::binary_heap::PeekMut;
 
-use ohm_cellstate::{AccountId, Amounts, Milli, QueueId, Standing};
+use ohm_cellstate::{AccountId, Milli, QueueId, Standing};
 
 use crate::{LineId, Policy, Position, Rank, Ranking, Round, SchedulerSpec};
 
@@ -42,20 +43,19 @@ impl Child {
 
 impl Policy for Fair {
     fn ranking(&self) -> Ranking {
-        |job, (drafted_stage, drafted), ledger| {
-            let mut used = Amounts::default();
-            for (id, stage) in job.stage_ids().zip(&job.stages) {
-                let drafted = if id.stage == drafted_stage { drafted } else { 0 };
-                used.add(&stage.spec.shape.demand, (stage.running + drafted).into());
-            }
-            Rank { share: used.dominant_share(ledger.capacity(), Milli::ONE), ..Rank::by_priority(job) }
+        |job, used, ledger| Rank {
+            share: used.dominant_share(ledger.capacity(), Milli::ONE),
+            ..Rank::by_priority(job)
         }
     }
 
     fn decide(&mut self, round: &mut Round<'_>) {
-        self.enter_lines(round);
-        while !round.is_spent() && self.serve_queue(round, QueueId::ROOT, true) {}
-        self.clear(QueueId::ROOT);
+        // Taken out meanwhile, so that a panic leaves nothing of this round behind.
+        let mut contests = std::mem::take(self);
+        contests.enter_lines(round);
+        while !round.is_spent() && contests.serve_queue(round, QueueId::ROOT, true) {}
+        contests.clear(QueueId::ROOT);
+        *self = contests;
     }
 }
 
@@ -97,11 +97,17 @@ impl Fair {
 
     fn serve_user(&mut self, round: &mut Round<'_>, user: AccountId, is_alone: bool) -> bool {
         let contest = &mut self.lines[user.index()];
-        let Some(Reverse((_, id))) = contest.pop() else { return false };
-        let is_alone = is_alone && contest.is_empty() && round.line(id).len() == 1;
-        round.place(id, if is_alone { u32::MAX } else { 1 });
-        let line = round.line(id);
-        contest.extend(line.head().filter(|_| line.is_open()).map(|head| Reverse((head, id))));
+        let is_alone = is_alone && contest.len() == 1;
+        let Some(mut top) = contest.peek_mut() else { return false };
+        let id = top.0.1;
+        round.place(id, if is_alone && round.line(id).len() == 1 { u32::MAX } else { 1 });
+        match round.line(id).head().filter(|_| round.line(id).is_open()) {
+            Some(head) => {
+                top.0.0 = head;
+                drop(top);
+            }
+            None => _ = PeekMut::pop(top),
+        }
         !contest.is_empty()
     }
 

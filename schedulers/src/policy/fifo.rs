@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use ohm_cellstate::{JobId, QueueId, Span};
+use ohm_cellstate::{AccountId, JobId, QueueId, Span};
 use rustc_hash::FxHashMap;
 
 use crate::{Backfill, Holding, LineId, Policy, Position, Rank, Ranking, Round, SchedulerSpec};
@@ -16,7 +16,14 @@ struct Fifo {
     backfill: Backfill,
 }
 
-/// What a queue's first blocked job allows those behind it.
+/// The jobs that compete with a blocked one.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Followers {
+    Queue(QueueId),
+    User(AccountId),
+}
+
+/// What the first blocked job allows its followers.
 #[derive(Clone, Copy)]
 enum Behind {
     /// To start where its hold lets them.
@@ -32,11 +39,13 @@ impl Policy for Fifo {
     fn decide(&mut self, round: &mut Round<'_>) {
         let mut order: BinaryHeap<_> =
             round.lines().filter_map(|(id, line)| Some(Reverse((line.head()?, id)))).collect();
-        let mut blocked = FxHashMap::<QueueId, Behind>::default();
+        let mut blocked = FxHashMap::<Followers, Behind>::default();
         let mut shortest_first = BinaryHeap::<Reverse<(Span, Position, LineId)>>::new();
         while let Some(Reverse((head, id))) = order.pop().filter(|_| !round.is_spent()) {
             let line = round.line(id);
-            match blocked.get(&line.queue()) {
+            let (user, queue) = (Followers::User(line.account()), Followers::Queue(line.queue()));
+            let must_wait = |behind: &&Behind| matches!(behind, Behind::Wait(_));
+            match [user, queue].iter().filter_map(|followers| blocked.get(followers)).max_by_key(must_wait) {
                 Some(Behind::Wait(job)) => round.defer(id, *job),
                 Some(Behind::Backfill) if self.backfill == Backfill::ShortestFirst => {
                     shortest_first.push(Reverse((line.time_limit().unwrap_or(Span(i64::MAX)), head, id)));
@@ -45,10 +54,11 @@ impl Policy for Fifo {
                     round.place(id, u32::MAX);
                     order.extend(round.line(id).head().map(|head| Reverse((head, id))));
                 }
-                None if line.blocks_others() => {
-                    let (queue, job) = (line.queue(), head.stage.job);
+                None if line.is_blocked() => {
+                    let followers = if line.is_at_user_limit() { user } else { queue };
                     let has_followers = !order.is_empty() || round.is_held(id);
-                    blocked.extend(self.block(round, id, job, has_followers).map(|behind| (queue, behind)));
+                    let behind = self.block(round, id, head.stage.job, has_followers);
+                    blocked.extend(behind.map(|behind| (followers, behind)));
                 }
                 _ => {}
             }

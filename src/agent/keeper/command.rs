@@ -8,17 +8,23 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use ohm_cellstate::Program;
+use ohm_cellstate::{AttemptId, Program};
 use rustix::fs::Access;
 
 use crate::agent::next_tasks::Assignment;
 use crate::agent::wire::Machine;
-use crate::cli::is_passed_by_default;
 use crate::home::TOKEN_VARIABLE;
+use crate::protocol::is_passed_by_default;
 
 /// The ports that tasks are given. They lie below those that Linux picks for outgoing connections.
 pub const PORTS: Range<u16> = 20_000..32_000;
+const MARKER: &str = "OHM_ATTEMPT_KEY";
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
+/// The task would not start on a healthy node either.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct TaskFault(pub String);
 
 pub struct Command {
     pub program: CString,
@@ -31,16 +37,26 @@ pub struct Command {
 pub struct Defaults {
     environment: BTreeMap<String, String>,
     cwd: PathBuf,
+    keeper: u32,
 }
 
 impl Defaults {
-    pub fn of_this_account() -> Self {
+    pub fn new(keeper_dir: &Path) -> Self {
         let variables = std::env::vars_os()
             .filter_map(|(key, value)| Some((key.into_string().ok()?, value.into_string().ok()?)));
         let mut environment: BTreeMap<_, _> =
             variables.filter(|(key, _)| is_passed_by_default(key)).collect();
         environment.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());
-        Self { environment, cwd: dirs::home_dir().filter(|home| home.is_dir()).unwrap_or_else(|| "/".into()) }
+        Self {
+            environment,
+            cwd: dirs::home_dir().filter(|home| home.is_dir()).unwrap_or_else(|| "/".into()),
+            keeper: crc32fast::hash(keeper_dir.as_os_str().as_encoded_bytes()),
+        }
+    }
+
+    /// The entry of its environment by which an attempt's processes can be found if the keeper dies.
+    pub fn marker(&self, attempt: AttemptId) -> String {
+        format!("{MARKER}={:08x}-{attempt}", self.keeper)
     }
 }
 
@@ -73,7 +89,11 @@ impl Command {
             defaults.environment.iter().chain(&stage.env).map(|(key, value)| (key.as_str(), value.as_str()));
         let mut environment: BTreeMap<_, _> =
             inherited.chain(own.iter().map(|(key, value)| (*key, value.as_str()))).collect();
-        environment.remove(TOKEN_VARIABLE);
+        environment.retain(|key, _| ![TOKEN_VARIABLE, MARKER].contains(key));
+        let entries = environment
+            .iter()
+            .map(|(key, value)| format!("{key}={value}"))
+            .chain([defaults.marker(task.attempt)]);
 
         let fill = |argument: &String| {
             task.item
@@ -86,10 +106,7 @@ impl Command {
         Ok(Self {
             program: CString::new(program.into_os_string().into_vec())?,
             arguments: arguments.into_iter().map(CString::new).collect::<Result<_, _>>()?,
-            environment: environment
-                .iter()
-                .map(|(key, value)| CString::new(format!("{key}={value}")))
-                .collect::<Result<_, _>>()?,
+            environment: entries.map(CString::new).collect::<Result<_, _>>()?,
             cwd: CString::new(cwd.into_os_string().into_vec())?,
         })
     }
@@ -102,7 +119,7 @@ fn find_program(name: &str, path: &str, cwd: &Path) -> Result<PathBuf> {
     }
     let is_program = |file: &PathBuf| rustix::fs::access(file, Access::EXEC_OK).is_ok() && file.is_file();
     let found = path.split(':').map(|dir| cwd.join(dir).join(name)).find(is_program);
-    found.with_context(|| format!("program {name:?} was not found on PATH"))
+    Ok(found.ok_or_else(|| TaskFault(format!("program {name:?} was not found on PATH")))?)
 }
 
 /// Hands ports out in turn, so that one is not used again while old connections to it linger.

@@ -4,7 +4,6 @@
 //! Syncs are batched on a thread of their own, so a power cut can lose the last tenth of a second; those
 //! attempts are then run again, as they would have been had the power failed that much sooner.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -13,10 +12,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use crossbeam::channel::{self, Sender};
-use ohm_cellstate::{AttemptId, Exit};
-use rustc_hash::FxHashMap;
+use ohm_cellstate::AttemptId;
 use serde::{Deserialize, Serialize};
 
+use crate::agent::register::Register;
 use crate::home;
 use crate::protocol::{self, Ended, Inventory};
 
@@ -41,15 +40,11 @@ pub struct Journal {
     length: usize,
     rewrite_at: usize,
     syncer: Sender<Arc<File>>,
-    /// With the key of its result, once it has ended.
-    known: FxHashMap<AttemptId, Option<u64>>,
-    /// By the order in which they ended, which a successor's report depends on.
-    results: BTreeMap<u64, Ended>,
-    ended: u64,
+    pub register: Register,
 }
 
 impl Journal {
-    /// Attempts that were live under an earlier keeper died with it, and are recorded as lost.
+    /// The attempts that it shows as live are those of an earlier keeper, which died.
     pub fn open(dir: &Path) -> Result<Self> {
         let path = dir.join("journal");
         let file = File::options()
@@ -57,7 +52,17 @@ impl Journal {
             .append(true)
             .open(&path)
             .with_context(|| format!("cannot open {}", path.display()))?;
-        let stored = fs::read(&path)?;
+        let (stored, mut register) = (fs::read(&path)?, Register::default());
+        let mut rest = &stored[..];
+        while let Ok((record, after)) = postcard::take_from_bytes(rest) {
+            match record {
+                Record::Torn => break,
+                Record::Accepted(attempt) => _ = register.accept(attempt),
+                Record::Ended(ended) => register.end(ended),
+                Record::Forgotten(attempt) => _ = register.forget(attempt),
+            }
+            rest = after;
+        }
         let (syncer, files) = channel::bounded::<Arc<File>>(1);
         std::thread::spawn(move || {
             for file in files {
@@ -65,56 +70,36 @@ impl Journal {
                 std::thread::sleep(SYNC_EVERY);
             }
         });
-        let (unwritten, known, results) = Default::default();
-        let mut journal = Self {
+        // Nothing can be appended after a torn record.
+        let rewrite_at = if rest.is_empty() { SLACK_BYTES } else { 0 };
+        Ok(Self {
             path,
             file: Arc::new(file),
-            unwritten,
-            length: 0,
-            rewrite_at: SLACK_BYTES,
+            unwritten: Vec::new(),
+            length: stored.len(),
+            rewrite_at,
             syncer,
-            known,
-            results,
-            ended: 0,
-        };
-        let mut rest = &stored[..];
-        while let Ok((record, after)) = postcard::take_from_bytes::<Record>(rest)
-            && !matches!(record, Record::Torn)
-        {
-            journal.apply(record);
-            rest = after;
-        }
-        journal
-            .live()
-            .into_iter()
-            .for_each(|attempt| journal.apply(Record::Ended(Ended::new(attempt, Exit::Lost))));
-        if !stored.is_empty() {
-            journal.rewrite()?;
-        }
-        Ok(journal)
+            register,
+        })
     }
 
-    /// Says whether the attempt is new.
     pub fn accept(&mut self, attempt: AttemptId) -> bool {
-        let is_new = !self.known.contains_key(&attempt);
+        let is_new = self.register.accept(attempt);
         if is_new {
-            self.record(Record::Accepted(attempt));
+            protocol::encode(&Record::Accepted(attempt), &mut self.unwritten);
         }
         is_new
     }
 
     pub fn end(&mut self, ended: Ended) {
-        self.record(Record::Ended(ended));
+        protocol::encode(&Record::Ended(ended.clone()), &mut self.unwritten);
+        self.register.end(ended);
     }
 
     pub fn forget(&mut self, attempt: AttemptId) {
-        if self.known.get(&attempt).is_some_and(Option::is_some) {
-            self.record(Record::Forgotten(attempt));
+        if self.register.forget(attempt) {
+            protocol::encode(&Record::Forgotten(attempt), &mut self.unwritten);
         }
-    }
-
-    pub fn inventory(&self) -> Inventory {
-        Inventory { live: self.live(), ended: self.results.values().cloned().collect() }
     }
 
     /// Hands what has been recorded to the kernel.
@@ -140,32 +125,8 @@ impl Journal {
         Ok(self.file.sync_data()?)
     }
 
-    fn live(&self) -> Vec<AttemptId> {
-        self.known.iter().filter(|(_, result)| result.is_none()).map(|(attempt, _)| *attempt).collect()
-    }
-
-    fn record(&mut self, record: Record) {
-        protocol::encode(&record, &mut self.unwritten);
-        self.apply(record);
-    }
-
-    fn apply(&mut self, record: Record) {
-        match record {
-            Record::Torn => {}
-            Record::Accepted(attempt) => _ = self.known.insert(attempt, None),
-            Record::Ended(ended) => {
-                self.ended += 1;
-                self.known.insert(ended.attempt, Some(self.ended));
-                self.results.insert(self.ended, ended);
-            }
-            Record::Forgotten(attempt) => {
-                _ = self.known.remove(&attempt).flatten().map(|key| self.results.remove(&key))
-            }
-        }
-    }
-
     fn rewrite(&mut self) -> Result<()> {
-        let Inventory { live, ended } = self.inventory();
+        let Inventory { live, ended } = self.register.inventory();
         let mut contents = Vec::new();
         let records = live.into_iter().map(Record::Accepted).chain(ended.into_iter().map(Record::Ended));
         records.for_each(|record| protocol::encode(&record, &mut contents));
@@ -179,6 +140,8 @@ impl Journal {
 
 #[cfg(test)]
 mod tests {
+    use ohm_cellstate::Exit;
+
     use super::*;
 
     #[test]
@@ -194,14 +157,13 @@ mod tests {
         journal.close().unwrap();
         File::options().append(true).open(dir.path().join("journal")).unwrap().write_all(&[0; 100]).unwrap();
 
-        for _ in 0..2 {
-            let mut journal = Journal::open(dir.path()).unwrap();
-            assert_eq!(
-                journal.inventory().ended,
-                [Ended::new(finished, Exit::Code(3)), Ended::new(running, Exit::Lost)]
-            );
-            assert!(!journal.accept(finished), "a launch that is sent again must not run again");
-        }
+        let mut journal = Journal::open(dir.path()).unwrap();
+        assert_eq!(journal.register.inventory().live, [running]);
+        assert!(!journal.accept(finished), "a launch that is sent again must not run again");
+        journal.end(Ended::new(running, Exit::Lost));
+        journal.close().unwrap();
+        let results = Journal::open(dir.path()).unwrap().register.inventory().ended;
+        assert_eq!(results, [Ended::new(finished, Exit::Code(3)), Ended::new(running, Exit::Lost)]);
     }
 
     #[test]

@@ -109,7 +109,9 @@ pub fn run(dir: &Path, owner: Option<i32>) -> Result<()> {
             supervisor.stop_everything();
         }
         let reports = supervisor.attend()?;
-        agent.take_if(|agent| agent.send(reports.into_iter().map(FromKeeper::Report)).is_err());
+        agent.take_if(|agent| {
+            agent.has_gone || agent.send(reports.into_iter().map(FromKeeper::Report)).is_err()
+        });
     }
     supervisor.close()
 }
@@ -120,7 +122,11 @@ fn obey(supervisor: &mut Supervisor, agent: &mut Option<Agent>, item: ToKeeper) 
             let inventory = supervisor.attach(machine, kill_grace);
             agent.take_if(|agent| agent.attach(inventory).is_err());
         }
-        ToKeeper::Renew(until) => supervisor.renew(until),
+        ToKeeper::Renew(until) => {
+            supervisor.renew(until);
+            agent.take_if(|agent| agent.send([FromKeeper::Renewed]).is_err());
+        }
+        ToKeeper::Leave => supervisor.stop_everything(),
         ToKeeper::Order(order) => supervisor.obey(order)?,
     }
     Ok(())
@@ -134,6 +140,7 @@ struct Agent {
     outgoing: BytesMut,
     /// Nothing is sent before the inventory, which covers it.
     is_attached: bool,
+    has_gone: bool,
 }
 
 impl Agent {
@@ -144,6 +151,7 @@ impl Agent {
             incoming: BytesMut::new(),
             outgoing: BytesMut::new(),
             is_attached: false,
+            has_gone: false,
         }
     }
 
@@ -151,7 +159,11 @@ impl Agent {
         let mut buffer = [0; 16 << 10];
         loop {
             match self.socket.read(&mut buffer) {
-                Ok(0) => anyhow::bail!("the agent has gone"),
+                // What it sent before it went still counts.
+                Ok(0) => {
+                    self.has_gone = true;
+                    break;
+                }
                 Ok(count) => self.incoming.extend_from_slice(&buffer[..count]),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(error) => return Err(error.into()),

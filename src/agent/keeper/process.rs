@@ -11,7 +11,7 @@ use rustix::pipe::PipeFlags;
 use rustix::process::{Pid, Signal};
 
 use super::cgroup::Cgroup;
-use super::command::Command;
+use super::command::{Command, TaskFault};
 use super::sys::{Exec, Reaped, Spawner, Step};
 use super::tree;
 use crate::agent::logs::{self, LARGEST_WRITE};
@@ -77,8 +77,8 @@ impl Process {
         };
         let root = spawner.spawn(&exec).map_err(|(step, error)| match step {
             Step::Prepare => anyhow!("cannot make a process: {error}"),
-            Step::EnterDirectory => anyhow!("cannot enter cwd {:?}: {error}", command.cwd),
-            Step::Execute => anyhow!("cannot run program {:?}: {error}", command.program),
+            Step::EnterDirectory => TaskFault(format!("cannot enter cwd {:?}: {error}", command.cwd)).into(),
+            Step::Execute => TaskFault(format!("cannot run program {:?}: {error}", command.program)).into(),
         })?;
         Ok(Self {
             assignment: assignment.clone(),

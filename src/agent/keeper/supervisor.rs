@@ -11,11 +11,11 @@ use rustix::process::Pid;
 
 use super::FIRST_PIPE;
 use super::cgroup::Cgroups;
-use super::command::{Command, Defaults, Ports};
+use super::command::{Command, Defaults, Ports, TaskFault};
 use super::journal::Journal;
 use super::process::Process;
 use super::sys::{self, Spawner};
-use super::tree::OwnChildren;
+use super::tree::{self, OwnChildren};
 use crate::agent::logs::{self, LARGEST_WRITE};
 use crate::agent::next_tasks::{Assignment, NextTasks};
 use crate::agent::wire::{Machine, boot_clock};
@@ -52,7 +52,6 @@ pub struct Supervisor {
     ending: Vec<u64>,
     next: NextTasks,
 
-    unreported: Vec<Ended>,
     report_at: Time,
     /// When some process next needs attention.
     attend_at: Time,
@@ -63,15 +62,20 @@ pub struct Supervisor {
 impl Supervisor {
     pub fn open(dir: &Path, poller: OwnedFd) -> Result<Self> {
         let cgroups = Cgroups::take_delegated().context("cannot set up the delegated cgroup")?;
-        let (machine, processes, by_attempt, by_root, ending, next, unreported) = Default::default();
+        let (machine, processes, by_attempt, by_root, ending, next) = Default::default();
+        let (mut journal, defaults) = (Journal::open(dir)?, Defaults::new(dir));
+        let lost = journal.register.inventory().live;
+        // Only their roots died with the last keeper, and the server will start them again once it hears.
+        tree::kill_marked(&lost.iter().map(|attempt| defaults.marker(*attempt)).collect());
+        lost.into_iter().for_each(|attempt| journal.end(Ended::new(attempt, Exit::Lost)));
         Ok(Self {
             poller,
             spawner: Spawner::new()?,
             children: OwnChildren::open()
                 .context("cannot list child processes; the kernel needs CONFIG_PROC_CHILDREN")?,
             cgroups,
-            journal: Journal::open(dir)?,
-            defaults: Defaults::of_this_account(),
+            journal,
+            defaults,
             machine,
             ports: Ports::new(),
             log_dir: logs::dir_in(dir),
@@ -84,7 +88,6 @@ impl Supervisor {
             by_root,
             ending,
             next,
-            unreported,
             report_at: Time::NEVER,
             attend_at: Time::NEVER,
             tick_at: Time::default(),
@@ -111,8 +114,7 @@ impl Supervisor {
 
     pub fn attach(&mut self, machine: Machine, kill_grace: Span) -> Inventory {
         (self.machine, self.kill_grace) = (machine, kill_grace);
-        self.unreported.clear();
-        self.journal.inventory()
+        self.journal.register.report_all()
     }
 
     pub fn renew(&mut self, until: Time) {
@@ -128,7 +130,7 @@ impl Supervisor {
             Order::Launch(stage, mut tasks) => {
                 tasks.retain(|task| self.journal.accept(task.attempt));
                 let unrecorded =
-                    self.journal.write().err().map(|error| Exit::CannotStart(format!("{error:#}").into()));
+                    self.journal.write().err().map(|error| Exit::NodeFault(format!("{error:#}").into()));
                 let refusal = unrecorded.or(self.lease.is_none().then_some(Exit::Returned));
                 for task in tasks {
                     if let Some(exit) = &refusal {
@@ -144,7 +146,7 @@ impl Supervisor {
                 self.processes.get_mut(key).expect("it is indexed").stop(Exit::Stopped, now, self.kill_grace);
                 self.attend_at = now;
             }
-            Order::Stop(id) | Order::Withdraw(id) => self.next.hand_back(|_, queued| queued == id),
+            Order::Stop(id) | Order::Withdraw(id) => self.next.withdraw(id),
             Order::Forget(ids) => ids.into_iter().for_each(|id| self.journal.forget(id)),
         }
         Ok(())
@@ -157,7 +159,8 @@ impl Supervisor {
             self.spawn(&assignment, ports.clone(), now).inspect_err(|_| self.ports.give_back(&ports))
         });
         if let Err(error) = started {
-            self.finish(&assignment, Exit::CannotStart(format!("{error:#}").into()).into(), now);
+            let exit = if error.is::<TaskFault>() { Exit::CannotStart } else { Exit::NodeFault };
+            self.finish(&assignment, exit(format!("{error:#}").into()).into(), now);
         }
     }
 
@@ -178,7 +181,7 @@ impl Supervisor {
             .try_for_each(|(reader, token)| epoll::add(&self.poller, reader, token, EventFlags::IN));
         if let Err(error) = watched {
             process.stop(
-                Exit::CannotStart(format!("cannot watch its output: {error}").into()),
+                Exit::NodeFault(format!("cannot watch its output: {error}").into()),
                 now,
                 Span::ZERO,
             );
@@ -256,6 +259,8 @@ impl Supervisor {
         let successor = next.as_ref().map(|next| next.task.attempt);
         self.record(Ended { attempt: assignment.task.attempt, report, successor }, now);
         if let Some(next) = next {
+            // Starting it takes a while, in which the result should not be lost. A failure is logged in `attend`.
+            _ = self.journal.write();
             self.start(next);
         }
     }
@@ -263,8 +268,7 @@ impl Supervisor {
     fn record(&mut self, ended: Ended, now: Time) {
         let can_wait = ended.successor.is_some() && !self.next.is_empty();
         self.report_at = self.report_at.min(if can_wait { now + REPORT_DELAY } else { now });
-        self.journal.end(ended.clone());
-        self.unreported.push(ended);
+        self.journal.end(ended);
     }
 
     fn enforce_lease(&mut self, now: Time) {
@@ -282,7 +286,7 @@ impl Supervisor {
     }
 
     fn abandon(&mut self, now: Time, must_stop: impl Fn(&Process) -> bool) {
-        self.next.hand_back(|_, _| true);
+        self.next.hand_back_overdue(Time::NEVER);
         for process in self.processes.values_mut().filter(|process| must_stop(process)) {
             process.stop(Exit::Lost, now, self.kill_grace);
         }
@@ -309,14 +313,14 @@ impl Supervisor {
         _ = self.journal.write().inspect_err(|error| tracing::error!("{error:#}"));
         if self.report_at <= now {
             self.report_at = Time::NEVER;
-            reports.push(ToServer::Ended(std::mem::take(&mut self.unreported)));
+            reports.push(ToServer::Ended(self.journal.register.take_unreported()));
         }
         Ok(reports)
     }
 
     fn tick(&mut self, now: Time) -> Option<ToServer> {
         let samples_all = self.ticks.is_multiple_of(TICKS_PER_SAMPLE);
-        self.next.hand_back(|due, _| due <= now);
+        self.next.hand_back_overdue(now);
         self.processes
             .values_mut()
             .filter(|process| samples_all || process.needs_watching())

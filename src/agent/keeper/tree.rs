@@ -1,10 +1,12 @@
 //! Process trees, as `/proc` shows them. A process may vanish at any moment, so what cannot be read is skipped.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek};
+use std::time::Duration;
 
 use ohm_cellstate::{Bytes, Span};
-use rustix::process::Pid;
+use rustix::process::{Pid, Signal};
 
 fn pids(list: &str) -> impl Iterator<Item = Pid> {
     list.split_ascii_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?))
@@ -37,6 +39,30 @@ pub fn descendants(roots: impl IntoIterator<Item = Pid>) -> Vec<Pid> {
         }
     }
     tree
+}
+
+/// Kills the processes that have one of these entries in their environment, with their descendants.
+pub fn kill_marked(markers: &BTreeSet<String>) {
+    let is_marked = |pid: &Pid| {
+        let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+        environment
+            .split(|byte| *byte == 0)
+            .any(|entry| str::from_utf8(entry).is_ok_and(|entry| markers.contains(entry)))
+    };
+    // Until a pass finds none, since they may be forking. One that the kernel cannot end must not block the node.
+    for _ in 0..if markers.is_empty() { 0 } else { 100 } {
+        let all = fs::read_dir("/proc")
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(|entry| pids(entry.file_name().to_str()?).next());
+        let survivors = descendants(all.filter(is_marked));
+        if survivors.is_empty() {
+            return;
+        }
+        survivors.into_iter().for_each(|pid| _ = rustix::process::kill_process(pid, Signal::KILL));
+        std::thread::sleep(Duration::from_millis(10));
+    }
 }
 
 #[derive(Default)]

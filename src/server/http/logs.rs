@@ -12,7 +12,7 @@ use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use base64::Engine;
-use ohm_cellstate::{AttemptId, Job, Name, Target, TaskId};
+use ohm_cellstate::{AttemptId, Job, Name, Outcome, Target, TaskId};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Deserialize;
 use tokio::sync::{mpsc, oneshot};
@@ -93,6 +93,8 @@ struct Source {
     /// How much it wrote, once it has ended.
     size: Option<u64>,
     stands_for_task: bool,
+    /// It was lost with its node, so its output is a bonus if that has come back.
+    is_lost: bool,
 }
 
 /// What there is to read, as of one durable version.
@@ -176,6 +178,7 @@ impl Reader {
                         node: past.node,
                         size,
                         stands_for_task,
+                        is_lost: past.outcome == Outcome::Lost,
                     });
                 }
                 if is_last {
@@ -195,6 +198,7 @@ impl Reader {
                                     node,
                                     size: None,
                                     stands_for_task: true,
+                                    is_lost: false,
                                 }
                             },
                         ),
@@ -215,8 +219,9 @@ impl Reader {
 
     /// Reads sources that are all on one node. With `will_ask_again`, running ones can wait for a node that is away.
     async fn read(&mut self, mut sources: &[Source], will_ask_again: bool) -> Result<()> {
-        let can_wait =
-            |sources: &[Source]| will_ask_again && sources.iter().all(|source| source.size.is_none());
+        let can_wait = |sources: &[Source]| {
+            sources.iter().all(|source| source.is_lost || will_ask_again && source.size.is_none())
+        };
         let mut calls = 0;
         while let Some(first) = sources.first() {
             let offsets = |source: &Source| self.offsets.get(&source.attempt).copied().unwrap_or_default();
