@@ -53,7 +53,7 @@ impl Document {
         };
         fault.map_err(|Fault { line, column, key, message }| {
             let key = if matches!(&*key, "" | "." | "?") { String::new() } else { format!(", {key}") };
-            Invalid::new(format_args!("{}:{line}:{column}{key}", self.name), with_nearest_key(&message))
+            Invalid::new(format_args!("{}:{line}:{column}{key}", self.name), reworded(&message))
         })
     }
 
@@ -117,10 +117,12 @@ fn without_position(error: &impl ToString) -> String {
     message.rsplit_once(" at line ").map_or(&*message, |(message, _)| message).into()
 }
 
-/// Rewrites serde's "unknown field `x`, expected one of …", whose list of every key helps less than the nearest.
-fn with_nearest_key(message: &str) -> String {
+/// Puts serde's messages in the user's terms. Its list of every key helps less than the nearest one does.
+fn reworded(message: &str) -> String {
     let unknown = message.strip_prefix("unknown field `").and_then(|rest| rest.rsplit_once("`, expected"));
-    let Some((key, expected)) = unknown else { return message.into() };
+    let Some((key, expected)) = unknown else {
+        return message.replace("expected a sequence", "expected a list");
+    };
     let words = expected.split(|c: char| !c.is_alphanumeric() && c != '_');
     let keys: Vec<_> = words.filter(|word| !["", "one", "of", "or"].contains(word)).collect();
     match did_you_mean(key, keys.iter().copied()) {

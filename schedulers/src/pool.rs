@@ -149,11 +149,11 @@ impl SharedCell {
     }
 
     fn publish(&self, guarded: &mut Guarded) -> Option<Arc<Batch>> {
-        let (batch, news) = guarded.cell.seal()?;
-        self.observer.sealed(&batch);
+        let (batch, news) = guarded.cell.seal();
+        batch.iter().for_each(|batch| self.observer.sealed(batch));
         for mailbox in &mut guarded.mailboxes {
             mailbox.news.merge(news);
-            let is_far_behind = batch.to().since(mailbox.fetched) > CHANGES_SLEPT_THROUGH;
+            let is_far_behind = guarded.cell.state().version().since(mailbox.fetched) > CHANGES_SLEPT_THROUGH;
             if mailbox
                 .sleeps
                 .take_if(|waits| is_far_behind || news.concerns(mailbox.scheduler, *waits))
@@ -162,7 +162,7 @@ impl SharedCell {
                 _ = mailbox.calls.send(Call::Wake);
             }
         }
-        Some(batch)
+        batch
     }
 }
 

@@ -286,7 +286,17 @@ fn gauges(overview: &Overview) -> Result<Registry> {
         tasks.with_label_values(&[name, "pending"]).set(load.pending as f64);
         tasks.with_label_values(&[name, "running"]).set(load.running as f64);
     }
-    register(&registry, Gauge::new("ohm_holds", "Waiting jobs for which room is held."))?
-        .set(overview.holds as f64);
+    for (name, help, value) in [
+        ("ohm_holds", "Waiting jobs for which room is held.", overview.holds as u64),
+        (
+            "ohm_recovery_bytes",
+            "The snapshot and the log, which a restart would read.",
+            overview.stored.recovery_bytes,
+        ),
+        ("ohm_history_jobs", "Finished jobs that are kept.", overview.stored.jobs),
+        ("ohm_history_attempts", "Ended attempts that are kept.", overview.stored.attempts),
+    ] {
+        register(&registry, Gauge::new(name, help))?.set(value as f64);
+    }
     Ok(registry)
 }

@@ -9,6 +9,7 @@ use ohm_schedulers::pool::Clock;
 
 use super::views::queue_views;
 use crate::api::{QueueLoad, QueueView};
+use crate::store::Size;
 
 /// Building one looks at every node and job. After one that took a time t, the next waits this many t.
 const COST_RATIO: i64 = 50;
@@ -22,10 +23,11 @@ pub struct Overview {
     pub nodes: BTreeMap<NodeState, u64>,
     pub queues: Vec<QueueView>,
     pub holds: usize,
+    pub stored: Size,
 }
 
 impl Overview {
-    fn of(state: &State) -> Self {
+    fn of(state: &State, stored: Size) -> Self {
         let (ledger, layout) = (state.room().ledger(), state.layout());
         let mut nodes = BTreeMap::new();
         state.room().nodes().for_each(|(_, node)| *nodes.entry(node.status.state()).or_default() += 1);
@@ -53,6 +55,7 @@ impl Overview {
             nodes,
             queues,
             holds: state.room().holds().len(),
+            stored,
         }
     }
 }
@@ -73,11 +76,11 @@ impl Publisher {
         if self.is_behind { self.not_before } else { Time::NEVER }
     }
 
-    pub fn publish(&mut self, state: &State, has_changed: bool, clock: Clock) {
+    pub fn publish(&mut self, state: &State, stored: Size, has_changed: bool, clock: Clock) {
         self.is_behind |= has_changed;
         let began = clock.now();
         if self.next_deadline() <= began {
-            self.published.store(Arc::new(Overview::of(state)));
+            self.published.store(Arc::new(Overview::of(state, stored)));
             let excess = (clock.now() - began).0 - NEGLIGIBLE.0;
             (self.is_behind, self.not_before) = (false, began + Span(excess.max(0) * COST_RATIO));
         }

@@ -292,7 +292,8 @@ impl Recorder {
         self.absorb();
         self.failure.take().map_or(Ok(()), Err)?;
         let began = Instant::now();
-        if self.store.commit(&self.follower)? {
+        let has_written = self.store.commit(&self.follower)?;
+        if has_written {
             self.journal.metrics.count_sync(began.elapsed());
         }
         let (now, changes) = (self.shared.clock().now(), std::mem::take(&mut self.changes));
@@ -300,7 +301,7 @@ impl Recorder {
         self.journal.synced.notify_all();
 
         self.journal.metrics.count_durable(&mut self.tally);
-        self.overview.publish(&self.follower, changes > 0, self.shared.clock());
+        self.overview.publish(&self.follower, self.store.size(), has_written, self.shared.clock());
         self.orders.dispatch(&self.follower, &self.links);
         let Self { follower: state, store, links, watchers, .. } = self;
         let mut durable = Durable { state, store, links, now, watchers };

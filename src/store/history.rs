@@ -1,7 +1,7 @@
 //! Finished jobs and ended attempts, and the idempotency keys of submissions.
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -19,8 +19,9 @@ use crate::config::Retention;
 const SWEEP_ROWS: u64 = 2000;
 
 pub(super) struct Counts {
-    jobs: u64,
-    last_attempt: u64,
+    pub jobs: u64,
+    /// The sequence numbers that are kept.
+    pub attempts: Range<u64>,
 }
 
 impl Counts {
@@ -28,7 +29,8 @@ impl Counts {
         let number = |sql| connection.query_one(sql, [], |row| row.get(0));
         Ok(Self {
             jobs: number("SELECT count(*) FROM jobs")?,
-            last_attempt: number("SELECT coalesce(max(sequence), 0) FROM attempts")?,
+            attempts: number("SELECT coalesce(min(sequence), 1) FROM attempts")?
+                ..number("SELECT coalesce(max(sequence), 0) + 1 FROM attempts")?,
         })
     }
 }
@@ -172,22 +174,15 @@ impl Store {
     }
 
     pub fn record_attempt(&mut self, attempt: &PastAttempt) -> Result<()> {
-        self.history.last_attempt += 1;
+        let sequence = self.history.attempts.end;
+        self.history.attempts.end += 1;
         let TaskId { job, stage, index } = attempt.task;
         // No one counted what a lost attempt wrote.
         let has_output = attempt.report.usage.output.0 > 0 || attempt.outcome == Outcome::Lost;
         let is_superseded = attempt.outcome == Outcome::Superseded;
         let body = postcard::to_stdvec(attempt)?;
-        let row = params![
-            self.history.last_attempt,
-            job.0,
-            stage.0,
-            index.0,
-            attempt.ended.0,
-            has_output,
-            is_superseded,
-            body
-        ];
+        let row =
+            params![sequence, job.0, stage.0, index.0, attempt.ended.0, has_output, is_superseded, body];
         self.write("INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row).map(drop)
     }
 
@@ -253,11 +248,12 @@ impl Store {
             removed += 1;
         }
         let sql = "SELECT max(sequence) FROM (SELECT sequence, ended FROM attempts ORDER BY sequence LIMIT ?) WHERE ended < ? OR sequence <= ?";
-        let surplus_up_to = self.history.last_attempt.saturating_sub(retention.max_attempts);
+        let surplus_up_to = (self.history.attempts.end - 1).saturating_sub(retention.max_attempts);
         let expired = self
             .rows(sql, params![SWEEP_ROWS, cutoff, surplus_up_to], |row| Ok(row.get::<_, Option<u64>>(0)?))?;
         if let Some(last) = expired.into_iter().flatten().next() {
             removed = removed.max(self.write("DELETE FROM attempts WHERE sequence <= ?", [last])? as u64);
+            self.history.attempts.start = last + 1;
         }
         Ok(removed >= SWEEP_ROWS)
     }

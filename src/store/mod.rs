@@ -31,6 +31,14 @@ pub enum Durability {
     Scratch,
 }
 
+#[derive(Clone, Copy, Default)]
+pub struct Size {
+    /// What a restart would have to read.
+    pub recovery_bytes: u64,
+    pub jobs: u64,
+    pub attempts: u64,
+}
+
 pub struct Store {
     connection: Connection,
     pub cell_id: CellId,
@@ -134,6 +142,15 @@ impl Store {
             read(body)?;
         }
         Ok(bytes)
+    }
+
+    pub fn size(&self) -> Size {
+        let history::Counts { jobs, attempts } = &self.history;
+        Size {
+            recovery_bytes: (self.snapshot_bytes + self.log_bytes) as u64,
+            jobs: *jobs,
+            attempts: attempts.end - attempts.start,
+        }
     }
 
     /// How long agents' tasks may outlast their last contact, under the leases that earlier servers granted.

@@ -40,7 +40,7 @@ pub enum Rejected {
     Full(String),
 }
 
-/// Who should hear of a batch.
+/// Which schedulers should run a round.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct News {
     /// One bit for each scheduler whose waiting work has changed.
@@ -194,21 +194,22 @@ impl Cell {
     }
 
     /// Hands out freed room, and appends all changes since the last call to the log as one batch.
-    pub fn seal(&mut self) -> Option<(Arc<Batch>, News)> {
+    pub fn seal(&mut self) -> (Option<Arc<Batch>>, News) {
         let mut freed = std::mem::take(&mut self.freed);
         freed.sort_unstable();
         freed.dedup();
         self.review_holds(&freed);
         self.serve_standing_claims(&freed);
         self.queue_successors();
+        let news = std::mem::take(&mut self.news);
         if self.unsealed.is_empty() {
-            return None;
+            return (None, news);
         }
         let changes = std::mem::take(&mut self.unsealed);
         let batch =
             Arc::new(Batch { from: self.state.version.minus(changes.len()), at: self.now(), changes });
         self.log.push(batch.clone());
-        Some((batch, std::mem::take(&mut self.news)))
+        (Some(batch), news)
     }
 
     /// The batches that bring a replica up to date. If the log has dropped some, it needs a new copy.

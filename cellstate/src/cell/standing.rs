@@ -22,6 +22,7 @@ pub(super) struct List {
 
 impl Cell {
     pub(super) fn post_standing_claims(&mut self, by: ThreadId, claims: &[StandingClaim]) {
+        let was_contended = self.is_contended();
         self.standing.retain(|list| list.by != by);
         let is_allowed = |claim: &&StandingClaim| {
             let is_served = self
@@ -35,6 +36,10 @@ impl Cell {
         if !claims.is_empty() {
             let at = self.standing.partition_point(|list| list.by < by);
             self.standing.insert(at, List { by, claims });
+        }
+        // Lists are kept short while they are not served, so now is the time for longer ones.
+        if !was_contended && self.is_contended() {
+            self.standing.iter().for_each(|list| self.news.work_for |= 1 << list.by.scheduler.0);
         }
     }
 

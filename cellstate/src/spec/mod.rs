@@ -49,7 +49,14 @@ macro_rules! require {
 /// `"; did you mean …?"` with the known word nearest to a mistaken one, or nothing if none is near.
 pub fn did_you_mean<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let word: String = word.chars().take(MAX_NAME_BYTES).flat_map(char::to_lowercase).collect();
-    let likeness = |candidate: &'a str| (strsim::jaro_winkler(&word, &candidate.to_lowercase()), candidate);
+    // The first measure suits a shortened word, and the second a short one with two letters swapped.
+    let likeness = |candidate: &'a str| {
+        let lower = candidate.to_lowercase();
+        (
+            strsim::jaro_winkler(&word, &lower).max(strsim::normalized_damerau_levenshtein(&word, &lower)),
+            candidate,
+        )
+    };
     match known.into_iter().map(likeness).max_by(|a, b| a.0.total_cmp(&b.0)) {
         Some((likeness, nearest)) if likeness > 0.6 => format!("; did you mean `{nearest}`?"),
         _ => String::new(),

@@ -46,6 +46,7 @@ const FIRST_PIPE: u64 = Source::Owner as u64 + 1;
 
 /// Returns once it has no tasks and no agent. With an `owner`, it stops all tasks when that process ends.
 pub fn run(dir: &Path, owner: Option<i32>) -> Result<()> {
+    sys::close_inherited_files()?;
     let Some(_lock) = home::try_lock(&dir.join("keeper.lock"))? else { return Ok(()) };
     let signals = sys::Signals::take_over().context("cannot take over signals")?;
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;

@@ -29,6 +29,19 @@ fn signal_set(signals: &[c_int]) -> libc::sigset_t {
     }
 }
 
+/// Whoever started the agent may have left it locks and pipes, which the keeper and its tasks would hold for long.
+/// Call it before the keeper opens anything itself.
+pub fn close_inherited_files() -> io::Result<()> {
+    let entries = std::fs::read_dir("/proc/self/fd")?.flatten();
+    let files: Vec<c_int> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    // SAFETY: nothing in this process owns them. The listing's own is closed already, which is harmless.
+    files
+        .into_iter()
+        .filter(|file| *file > libc::STDERR_FILENO)
+        .for_each(|file| _ = unsafe { libc::close(file) });
+    Ok(())
+}
+
 /// The keeper's signals, as a file. With no handlers, none can run on the stack that a starting task borrows.
 pub struct Signals(File);
 

@@ -1,0 +1,11 @@
+//! Tests of the real binary: real servers, agents, keepers and tasks, on loopback.
+
+mod api;
+mod bad_input;
+mod cluster;
+mod crashes;
+mod embedded;
+mod jobs;
+mod nodes;
+mod processes;
+mod real_data;
