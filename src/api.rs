@@ -78,6 +78,8 @@ pub struct JobView {
     pub state: WorkState,
     pub tasks: TaskCounts,
     pub name: Option<Name>,
+    /// The beginning of its first command.
+    pub synopsis: String,
     pub owner: Name,
     pub queue: Name,
     pub priority: i32,
@@ -99,6 +101,7 @@ pub struct StageView {
     pub tasks: TaskCounts,
     pub command: Vec<String>,
     pub demand: Resources,
+    pub time_limit_s: Option<f64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -152,6 +155,16 @@ pub struct WhyEntry {
 #[serde(deny_unknown_fields)]
 pub struct Scale {
     pub count: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct LogQuery {
+    pub follow: bool,
+    /// Earlier attempts too, and not only the one that stands for each task.
+    pub all: bool,
+    /// Tasks wait for this reader rather than overwrite what it has not read.
+    pub pace: bool,
 }
 
 /// One line of a stream of logs.

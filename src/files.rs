@@ -51,9 +51,9 @@ impl Document {
             Format::Yaml => self.parse_yaml(),
             Format::Json => self.parse_json(),
         };
-        fault.map_err(|Fault { line, column, key, message }| {
-            let key = if matches!(&*key, "" | "." | "?") { String::new() } else { format!(", {key}") };
-            Invalid::new(format_args!("{}:{line}:{column}{key}", self.name), reworded(&message))
+        fault.map_err(|Fault { line, column, key: path, message }| {
+            let key = if matches!(&*path, "" | "." | "?") { String::new() } else { format!(", {path}") };
+            Invalid::new(format_args!("{}:{line}:{column}{key}", self.name), reworded(&message, &path))
         })
     }
 
@@ -117,12 +117,39 @@ fn without_position(error: &impl ToString) -> String {
     message.rsplit_once(" at line ").map_or(&*message, |(message, _)| message).into()
 }
 
-/// Puts serde's messages in the user's terms. Its list of every key helps less than the nearest one does.
-fn reworded(message: &str) -> String {
+/// The parsers' words for things, and the user's. A message that holds one is cut off after the replacement.
+const WORDING: [(&str, &str); 9] = [
+    (
+        "invalid type: map, expected a sequence",
+        "expected a list; in TOML, write the table's name in two brackets, as in [[job]]",
+    ),
+    ("expected a sequence", "expected a list"),
+    ("expected string scalar", "expected a text; put it in quotes, as in \"{}\""),
+    ("expected u16", "expected a whole number from 0 to 65535"),
+    ("expected u32", "expected a whole number from 0 to 4294967295"),
+    ("expected u64", "expected a whole number from 0"),
+    ("expected i32", "expected a whole number"),
+    ("expected struct", "expected a table of keys"),
+    ("use from_str_multiple", "list several jobs under `job:` in one document"),
+];
+
+/// Puts a parser's message in the user's terms. Its list of every key helps less than the nearest one does.
+fn reworded(message: &str, path: &str) -> String {
     let unknown = message.strip_prefix("unknown field `").and_then(|rest| rest.rsplit_once("`, expected"));
     let Some((key, expected)) = unknown else {
-        return message.replace("expected a sequence", "expected a list");
+        let reword = |(theirs, ours): &(&str, &str)| Some(format!("{}{ours}", message.split_once(theirs)?.0));
+        let message =
+            WORDING.iter().find_map(reword).unwrap_or_else(|| message.replace("; use Option<String>", ""));
+        let hint = if path.ends_with("command") && message.ends_with("a list") {
+            ", such as [\"ls\", \"-l\"] or [\"sh\", \"-c\", \"ls | wc\"]"
+        } else {
+            ""
+        };
+        return message + hint;
     };
+    if key == "stage" && path == "stage" {
+        return "a stage belongs to a job; beside [[job]], write [[job.stage]]".into();
+    }
     let words = expected.split(|c: char| !c.is_alphanumeric() && c != '_');
     let keys: Vec<_> = words.filter(|word| !["", "one", "of", "or"].contains(word)).collect();
     match did_you_mean(key, keys.iter().copied()) {

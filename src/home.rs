@@ -57,6 +57,12 @@ impl Home {
                     Some(Access { url: url.unwrap_or(stored.url), token: token.unwrap_or(stored.token) })
                 }
                 None if url.is_some() => bail!("{SERVER_VARIABLE} is set, but {TOKEN_VARIABLE} is not"),
+                None if self.server_dir().exists() => {
+                    bail!(
+                        "the server on {} is not ready: there is no access.json; start it with `ohm serve`",
+                        self.0.display()
+                    )
+                }
                 None => None,
             },
         })

@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes as Data;
 use ohm_cellstate::{
@@ -19,6 +20,8 @@ pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 /// Items are added to a message until it is this large.
 pub const FULL_MESSAGE_BYTES: usize = 1 << 20;
 
+/// How often [`Order::Pace`] is sent, well within the time that a new task waits for the first.
+pub const PACE_EVERY: Duration = Duration::from_millis(500);
 /// All simulated nodes share it: launching one of their tasks again after a restart harms nothing.
 pub const SIMULATED_IDENTITY: u64 = 0;
 
@@ -143,6 +146,10 @@ pub enum Order {
     Withdraw(AttemptId),
     /// Their results are on the server's disk.
     Forget(Vec<AttemptId>),
+    /// Someone needs all of the job's output, so for a while its tasks must wait rather than overwrite what is unread.
+    Pace(JobId),
+    /// That reader has come this far in each stream.
+    Consumed(AttemptId, [u64; 2]),
 }
 
 /// What the tasks of a stage have in common.

@@ -177,7 +177,12 @@ impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let power = self.0.unsigned_abs().checked_ilog(1024).unwrap_or(0);
         let tenths = (self.0 as f64 / 1024f64.powi(power as i32) * 10.0).round();
-        write!(f, "{}{}", tenths / 10.0, ["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"][power as usize])
+        write!(
+            f,
+            "{}{}",
+            tenths / 10.0,
+            [if self.0 == 0 { "" } else { "B" }, "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"][power as usize]
+        )
     }
 }
 

@@ -209,16 +209,18 @@ impl Backlog {
     }
 
     pub fn line_of(&self, stage: StageId, gang: bool) -> Option<LineId> {
-        let entries = &self.jobs.get(&stage.job)?.entries;
         let entry =
-            if gang { entries.iter().flatten().next() } else { entries.get(stage.stage.index())?.as_ref() };
+            if gang { self.jobs.get(&stage.job)?.entries.iter().flatten().next() } else { self.entry(stage) };
         entry.map(|entry| entry.line)
     }
 
     pub fn has_drafted(&self, stage: StageId) -> bool {
-        let entry =
-            self.jobs.get(&stage.job).and_then(|waiting| *waiting.entries.get(stage.stage.index())?);
-        entry.is_some_and(|entry| entry.drafted > 0)
+        self.entry(stage).is_some_and(|entry| entry.drafted > 0)
+    }
+
+    #[inline]
+    fn entry(&self, stage: StageId) -> Option<&Entry> {
+        self.jobs.get(&stage.job)?.entries.get(stage.stage.index())?.as_ref()
     }
 
     /// The job may have gained waiting tasks.
@@ -352,20 +354,22 @@ impl Backlog {
         }
     }
 
-    /// The tasks of a stage that this round has not yet drafted, and the slot for its job's transaction.
+    /// The tasks of a waiting stage that this round has not yet drafted.
     #[inline]
-    pub fn undrafted(&mut self, stage: StageId) -> (u32, &mut Option<usize>) {
-        let waiting = self.jobs.get_mut(&stage.job).expect("a stage in a line is waiting");
-        let entry = waiting.entries[stage.stage.index()].as_ref().expect("a stage in a line has an entry");
-        if !std::mem::replace(&mut waiting.is_stale, true) {
-            self.stale.push(stage.job);
-        }
-        (entry.ready - entry.drafted, &mut waiting.transaction)
+    pub fn undrafted(&self, stage: StageId) -> u32 {
+        self.entry(stage).map_or(0, |entry| entry.ready - entry.drafted)
     }
 
     /// Moves the head of a line back, or out, now that `tasks` more of it are drafted.
+    /// Returns the slot for the job's transaction.
     #[inline]
-    pub fn note_drafted(&mut self, job: &Job, stage: StageIndex, tasks: u32, ledger: &Ledger) {
+    pub fn note_drafted(
+        &mut self,
+        job: &Job,
+        stage: StageIndex,
+        tasks: u32,
+        ledger: &Ledger,
+    ) -> &mut Option<usize> {
         let waiting = self.jobs.get_mut(&job.id).expect("a stage in a line is waiting");
         let entry = waiting.entries[stage.index()].as_mut().expect("a stage in a line has an entry");
         let positions = &mut self.lines[entry.line.0 as usize].as_mut().expect("it has a member").positions;
@@ -376,5 +380,9 @@ impl Backlog {
             entry.position.rank = (self.ranking)(job, &waiting.used, ledger);
             positions.insert(entry.position);
         }
+        if !std::mem::replace(&mut waiting.is_stale, true) {
+            self.stale.push(job.id);
+        }
+        &mut waiting.transaction
     }
 }

@@ -1,7 +1,7 @@
 //! One round of decisions: what a policy sees, and the calls with which it builds a proposal.
 
 use ohm_cellstate::{
-    Ask, Claim, HoldRequest, Job, NodeId, NodeState, Pick, QueueId, Refusal, Replica, ShapeId, StageId,
+    Claim, HoldRequest, Job, NodeId, NodeState, Pick, QueueId, Refusal, Replica, ShapeId, StageId,
     StandingClaim, State, Time, Transaction,
 };
 use rustc_hash::FxHashSet;
@@ -93,7 +93,7 @@ impl Round<'_> {
             return 0;
         };
         let (stage, mark) = (head.stage, self.replica.drafted().len());
-        let (undrafted, _) = self.backlog.undrafted(stage);
+        let undrafted = self.backlog.undrafted(stage);
         let most = most.min(undrafted).min(self.budget.try_into().unwrap_or(u32::MAX));
         let is_gang = self.job(stage).gang;
         let result = match (self.is_rehearsal, is_gang) {
@@ -104,18 +104,7 @@ impl Round<'_> {
         let drafted = self.replica.drafted().len() - mark;
         if drafted > 0 {
             self.budget = self.budget.saturating_sub(drafted);
-            if !self.is_rehearsal {
-                self.backlog.line_mut(line).last_progress = self.now;
-            }
-            self.claim_drafts(stage, mark);
-            let state = self.replica.state();
-            let job = state.job(stage.job).expect("a waiting job is in the replica");
-            self.backlog.note_drafted(
-                job,
-                stage.stage,
-                if is_gang { undrafted } else { drafted as u32 },
-                state.room().ledger(),
-            );
+            self.claim_drafts(line, stage, mark, if is_gang { undrafted } else { drafted as u32 });
         }
         match result {
             Err(_) if self.is_rehearsal => self.backlog.line_mut(line).is_open = false,
@@ -237,22 +226,24 @@ impl Round<'_> {
         Ok(())
     }
 
-    /// Turns the draft from `mark` on into claims.
+    /// Turns the draft from `mark` on, which covers `tasks` of the line's first stage, into claims.
     #[inline]
-    fn claim_drafts(&mut self, stage: StageId, mark: usize) {
-        let drafts: &[(Ask, Option<_>)] = &self.replica.drafted()[mark..];
+    fn claim_drafts(&mut self, line: LineId, stage: StageId, mark: usize, tasks: u32) {
+        let (state, drafts) = (self.replica.state(), &self.replica.drafted()[mark..]);
+        let job = state.job(stage.job).expect("a waiting job is in the replica");
+        if !self.is_rehearsal {
+            self.backlog.line_mut(line).last_progress = self.now;
+        }
+        let transaction = self.backlog.note_drafted(job, stage.stage, tasks, state.room().ledger());
         if self.is_rehearsal {
             match self.plan.standing.last_mut().filter(|last| last.stage == stage) {
-                Some(last) => last.tasks += drafts.len() as u32,
-                None => {
-                    self.plan.standing.push(StandingClaim { stage, tasks: drafts.len() as u32, nodes: None })
-                }
+                Some(last) => last.tasks += tasks,
+                None => self.plan.standing.push(StandingClaim { stage, tasks, nodes: None }),
             }
             return;
         }
-
         let transactions = &mut self.plan.transactions;
-        let at = *self.backlog.undrafted(stage).1.get_or_insert_with(|| {
+        let at = *transaction.get_or_insert_with(|| {
             transactions.push(Transaction { job: stage.job, ..Transaction::default() });
             transactions.len() - 1
         });

@@ -17,6 +17,8 @@ use crate::protocol::{FULL_MESSAGE_BYTES, LogChunk, LogRead, LogReply, Stream};
 const HEADER: u64 = 8;
 const HEAD: u64 = 16 << 20;
 const RING: u64 = 48 << 20;
+/// Covers what is on its way to a reader and would be asked for again after a restart of the server.
+const IN_FLIGHT: u64 = 16 << 20;
 /// The most that is written at once, and so how far ahead of the header the ring may have been overwritten.
 pub const LARGEST_WRITE: usize = 64 << 10;
 
@@ -62,6 +64,11 @@ impl Writer {
         // Tells the sweep that the attempt is live.
         file.lock_shared()?;
         Ok(Self { file, written: 0 })
+    }
+
+    /// Whether it is about to overwrite what a reader that has come as far as `consumed` needs.
+    pub fn is_far_ahead_of(&self, consumed: u64) -> bool {
+        self.written + IN_FLIGHT > consumed.max(HEAD) + RING
     }
 
     pub fn append(&mut self, mut data: &[u8]) -> io::Result<()> {

@@ -177,7 +177,7 @@ impl Socket {
             .read_buffer_size(16 << 10);
         match connect_async_with_config(request, Some(config), true).await {
             Ok((socket, _)) => Ok(Self(socket)),
-            Err(tungstenite::Error::Http(response)) if matches!(response.status().as_u16(), 401 | 403) => {
+            Err(tungstenite::Error::Http(response)) if response.status() == 401 => {
                 bail!(TurnedAway(format!(
                     "{} refused the token; an agent needs the one in the server's join.json",
                     access.url

@@ -1,14 +1,12 @@
 //! `ohm check`: validates a file without a server.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
 use ohm_cellstate::validate_jobs;
-use serde::de::IgnoredAny;
 use serde_json::json;
 
-use super::job_args::parse_jobs;
+use super::job_file::{Kind, parse_jobs};
 use super::lists::bound;
 use super::output::{Output, counted, or_dash, plain, table};
 use crate::api::QueueView;
@@ -18,7 +16,7 @@ use crate::server::queue_views;
 
 pub fn check(file: &Path, output: Output) -> Result<()> {
     let document = Document::read(file)?;
-    if is_configuration(&document)? {
+    if Kind::of(&document)? == Kind::Configuration {
         let queues = queue_views(&Config::parse(&document)?.lineup.layout()?, |_| None);
         let row = |queue: &QueueView| {
             let (guarantee, limit) =
@@ -46,19 +44,4 @@ pub fn check(file: &Path, output: Output) -> Result<()> {
             counted(tasks, "task")
         ))
     })
-}
-
-/// Judged by the keys that are spelt right, so that a mistaken one is reported against the right kind of file.
-fn is_configuration(document: &Document) -> Result<bool> {
-    #[derive(serde::Deserialize)]
-    struct WithQueueTables {
-        #[expect(dead_code, reason = "only its type is of interest")]
-        queue: Vec<IgnoredAny>,
-    }
-    let keys: BTreeMap<String, IgnoredAny> = document.parse()?;
-    let has = |names: &[&str]| {
-        keys.keys().any(|key| names.iter().any(|name| key.to_lowercase().trim_end_matches('s') == *name))
-    };
-    let has_queue_tables = document.parse::<WithQueueTables>().is_ok() || keys.contains_key("queues");
-    Ok(!has(&["command", "job", "stage"]) && (has(&Config::OWN_KEYS) || has_queue_tables || keys.is_empty()))
 }

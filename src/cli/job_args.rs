@@ -8,15 +8,14 @@ use ohm_cellstate::{
     After, Bytes, Count, Invalid, JobRequest, Milli, OnDisconnect, OneOf, Restart, Span, Text, require,
     validate_jobs,
 };
-use serde::de::IgnoredAny;
 
-use crate::api::Submission;
+use super::client::Client;
+use super::job_file::parse_jobs;
 use crate::files::{Document, read_text};
 use crate::flags::{key_value, one_of};
 use crate::home::TOKEN_VARIABLE;
 use crate::protocol::is_passed_by_default;
 
-/// Flags that are given with a file apply to each of its jobs, in place of the job's own keys.
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Job")]
 pub struct JobArgs {
@@ -69,7 +68,7 @@ pub struct JobArgs {
     /// How long a task is expected to take
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     estimate: Option<Span>,
-    /// Start only when these jobs have succeeded
+    /// Start only when these jobs have succeeded; `last` is your latest
     #[arg(long, value_name = "ID", value_delimiter = ',')]
     after: Vec<After>,
     /// Start all tasks together, and restart them together
@@ -107,25 +106,13 @@ pub struct JobArgs {
     env_all: bool,
 }
 
-/// The jobs of a file, which is one job or a list of `[[job]]` tables.
-pub fn parse_jobs(document: &Document) -> Result<Vec<JobRequest>, Invalid> {
-    match document
-        .parse::<BTreeMap<String, IgnoredAny>>()?
-        .keys()
-        .any(|key| key.eq_ignore_ascii_case("job") || key == "jobs")
-    {
-        true => Ok(document.parse::<Submission>()?.job),
-        false => Ok(vec![document.parse()?]),
-    }
-}
-
 impl JobArgs {
     pub fn is_file(&self) -> bool {
         !self.file.is_empty()
     }
 
     /// Validated here too, so that a fault is reported with its file, and with no server.
-    pub fn requests(&self) -> Result<Vec<JobRequest>> {
+    pub async fn requests(&self) -> Result<Vec<JobRequest>> {
         let usage = "give a job file, or `--` and then a command, as in `ohm run -- echo hello`";
         let (source, written) = match (&self.file[..], self.command.is_empty()) {
             ([], false) => (None, vec![JobRequest::default()]),
@@ -135,8 +122,11 @@ impl JobArgs {
             _ => return Err(Invalid::new("usage", usage).into()),
         };
         let here = std::env::current_dir().context("cannot tell the current directory")?;
-        let (flags, defaults) =
+        let (mut flags, defaults) =
             (self.flags()?, JobRequest { env: Some(self.passed_environment()), ..JobRequest::default() });
+        for after in flags.after.iter_mut().flatten().filter(|after| **after == After::Name("last".into())) {
+            *after = After::Id(Client::from_environment()?.status_after("last", Span::ZERO).await?.id);
+        }
         let mut requests = Vec::with_capacity(written.len());
         for job in written {
             let mut request = flags.clone();

@@ -1,9 +1,10 @@
 //! The commands that act on one job, stage or task.
 
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use ohm_cellstate::{Bytes, JobRequest, Milli, Span, TaskCounts, WorkState};
 use reqwest::Method;
@@ -14,7 +15,7 @@ use super::output::{Output, between, counted, note, or_dash, plain, seconds, tab
 use crate::api::{AttemptView, JobView, Scale, StageView, Submitted, Why, WhyEntry};
 
 /// Most tasks stop at once, so `cancel` waits this long to be able to say that they have.
-const CANCEL_PATIENCE: Span = Span::from_secs(2);
+const CANCEL_PATIENCE: Duration = Duration::from_secs(2);
 
 pub async fn submit(
     client: &Client,
@@ -23,45 +24,46 @@ pub async fn submit(
     output: Output,
 ) -> Result<()> {
     let submitted = client.submit(requests, idempotency_key).await?;
-    warn_of_unplaceable(&submitted);
+    warn(&submitted);
     output.print(&submitted, |submitted| {
         Vec::from_iter(submitted.ids.iter().map(ToString::to_string)).join("\n")
     })
 }
 
-pub fn warn_of_unplaceable(submitted: &Submitted) {
-    submitted
-        .warnings
-        .iter()
-        .for_each(|warning| note(format_args!("warning: {warning}. It waits until that changes.")));
+pub fn warn(submitted: &Submitted) {
+    submitted.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
 }
 
-pub async fn wait(client: &Client, target: &str, timeout: Option<Span>, output: Output) -> Result<ExitCode> {
-    let began = Instant::now();
-    let left = || {
-        timeout.map_or(LONG_POLL, |timeout| {
-            Span(timeout.0 - Span::from(began.elapsed()).0).clamp(Span::ZERO, LONG_POLL)
-        })
-    };
-    let mut view = client.status_after(target, Span::ZERO).await?;
-    while !view.state.is_final() && left() > Span::ZERO {
-        let next = client.outlast(async || client.status_after(&view.target, left()).await);
-        view = match timeout {
-            Some(_) => tokio::time::timeout((left() + CANCEL_PATIENCE).into(), next)
-                .await
-                .unwrap_or_else(|_| Ok(view.clone()))?,
-            None => next.await?,
-        };
-    }
-    output.print(&view, headline)?;
-    match view.state {
-        WorkState::Succeeded => return Ok(ExitCode::SUCCESS),
-        WorkState::Failed | WorkState::Cancelled => note_failures(client, &view.target).await?,
-        WorkState::Pending | WorkState::Running => {
-            note(format_args!("ohm: gave up waiting after {}", timeout.unwrap_or_default()))
+/// Fails before anything is done if one of them does not exist, and fixes what `last` means.
+async fn look_up(client: &Client, targets: &[String]) -> Result<Vec<JobView>> {
+    stream::iter(targets).then(|target| client.status_after(target, Span::ZERO)).try_collect().await
+}
+
+pub async fn wait(
+    client: &Client,
+    targets: &[String],
+    timeout: Option<Span>,
+    output: Output,
+) -> Result<ExitCode> {
+    let mut views = look_up(client, targets).await?;
+    let all_finished = async {
+        for view in &mut views {
+            while !view.state.is_final() {
+                *view = client.outlast(async || client.status_after(&view.target, LONG_POLL).await).await?;
+            }
         }
+        anyhow::Ok(())
+    };
+    let finished = tokio::time::timeout(timeout.map_or(Duration::MAX, Into::into), all_finished).await;
+    if finished.ok().transpose()?.is_none() {
+        note(format_args!("ohm: gave up waiting after {}", timeout.unwrap_or_default()));
+        views = look_up(client, &Vec::from_iter(views.into_iter().map(|view| view.target))).await?;
     }
-    Ok(ExitCode::from(FAILED))
+    output.print_each(&views, headline)?;
+    for view in views.iter().filter(|view| matches!(view.state, WorkState::Failed | WorkState::Cancelled)) {
+        note_failures(client, &view.target).await?;
+    }
+    Ok(ExitCode::from(if views.iter().all(|view| view.state == WorkState::Succeeded) { 0 } else { FAILED }))
 }
 
 pub async fn note_failures(client: &Client, target: &str) -> Result<()> {
@@ -84,12 +86,20 @@ pub async fn why(client: &Client, target: &str, output: Output) -> Result<()> {
     })
 }
 
-pub async fn cancel(client: &Client, target: &str, output: Output) -> Result<()> {
-    let mut view: JobView = client.post(&["jobs", target, "cancel"]).await?;
-    if !view.state.is_final() {
-        view = client.status_after(&view.target, CANCEL_PATIENCE).await?;
+pub async fn cancel(client: &Client, targets: &[String], output: Output) -> Result<()> {
+    let mut views = look_up(client, targets).await?;
+    for view in &mut views {
+        if view.state.is_final() {
+            note(format_args!("ohm: {} had already finished", view.target));
+        }
+        *view = client.post(&["jobs", &view.target, "cancel"]).await?;
     }
-    output.print(&view, |view| match view.state.is_final() {
+    let until = Instant::now() + CANCEL_PATIENCE;
+    for view in views.iter_mut().filter(|view| !view.state.is_final()) {
+        *view =
+            client.status_after(&view.target, until.saturating_duration_since(Instant::now()).into()).await?;
+    }
+    output.print_each(&views, |view| match view.state.is_final() {
         true => headline(view),
         false => {
             format!("{} is cancelled; {} still stopping", view.target, counted(view.tasks.running, "task"))
@@ -113,7 +123,14 @@ pub async fn scale(client: &Client, target: &str, count: u32, output: Output) ->
     let view =
         client.json(client.request(Method::POST, &["jobs", target, "scale"])?.json(&Scale { count })).await?;
     output.print(&view, |view: &JobView| {
-        format!("{} is scaled to {}", view.target, counted(count.into(), "task"))
+        let cancelled = (view.tasks.cancelled > 0)
+            .then(|| format!("; `ohm retry` restarts the {} that were cancelled", view.tasks.cancelled));
+        format!(
+            "{} is scaled to {}{}",
+            view.target,
+            counted(count.into(), "task"),
+            cancelled.unwrap_or_default()
+        )
     })
 }
 
@@ -175,6 +192,7 @@ fn describe(view: &JobView) -> String {
             Milli(demand.cpu).to_string(),
             or_dash(memory),
             or_dash(gpu),
+            or_dash(stage.time_limit_s.map(seconds)),
             shortened(&command),
         ]
     };
@@ -192,8 +210,10 @@ fn describe(view: &JobView) -> String {
             format!("{outcome}{}{ports}", attempt.detail),
         ]
     };
-    let stages =
-        table(["STAGE", "TASKS", ">CPU", ">MEMORY", ">GPU", "COMMAND"], view.stages.iter().map(stage));
+    let stages = table(
+        ["STAGE", "TASKS", ">CPU", ">MEMORY", ">GPU", ">LIMIT", "COMMAND"],
+        view.stages.iter().map(stage),
+    );
     let mut text = format!("{}\n{}\n\n{stages}", headline(view), plain(facts));
     if !view.attempts.is_empty() {
         let headings = ["TASK", ">ATTEMPT", "NODE", ">TIME", ">CPU TIME", ">PEAK MEMORY", "STATE"];

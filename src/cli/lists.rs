@@ -50,7 +50,8 @@ pub async fn jobs(client: &Client, filter: JobFilter, output: Output) -> Result<
     }
     let now = Timestamp::now();
     let row = |job: &JobView| {
-        let (name, age) = (or_dash(job.name.as_ref()), between(job.submitted, now));
+        let (name, age) =
+            (job.name.as_deref().unwrap_or(&job.synopsis).to_owned(), between(job.submitted, now));
         [
             job.id.to_string(),
             name,
@@ -62,7 +63,7 @@ pub async fn jobs(client: &Client, filter: JobFilter, output: Output) -> Result<
         ]
     };
     output.print(&jobs, |jobs| {
-        table([">ID", "NAME", "QUEUE", "OWNER", "STATE", "TASKS", ">AGE"], jobs.iter().map(row))
+        table([">ID", "NAME OR COMMAND", "QUEUE", "OWNER", "STATE", "TASKS", ">AGE"], jobs.iter().map(row))
     })
 }
 
@@ -92,16 +93,20 @@ pub async fn nodes(client: &Client, output: Output) -> Result<()> {
         .print(&client.get(&["nodes"]).await?, |nodes: &Vec<NodeView>| table(headings, nodes.iter().map(row)))
 }
 
-pub async fn act_on_node(
+pub async fn act_on_nodes(
     client: &Client,
-    name: &str,
+    names: &[String],
     action: NodeAction,
     force: bool,
     output: Output,
 ) -> Result<()> {
-    let request =
-        client.request(Method::POST, &["nodes", name, &action.to_string()])?.query(&[("force", force)]);
-    output.print(&client.json(request).await?, |node: &NodeView| {
+    let mut nodes: Vec<NodeView> = Vec::new();
+    for name in names {
+        let request =
+            client.request(Method::POST, &["nodes", name, &action.to_string()])?.query(&[("force", force)]);
+        nodes.push(client.json(request).await?);
+    }
+    output.print_each(&nodes, |node| {
         plain(format_args!("{} is {}, with {}", node.name, node.state, counted(node.tasks as u64, "task")))
     })
 }

@@ -14,7 +14,7 @@ use serde::Serialize;
 use super::FAILED;
 use super::client::Client;
 use super::output::{Output, plain};
-use crate::api::{LogData, LogLine};
+use crate::api::{LogData, LogLine, LogQuery};
 use crate::protocol::Stream;
 
 /// A longer line is shown in pieces.
@@ -40,7 +40,7 @@ pub async fn show(client: &Client, args: LogArgs, output: Output) -> Result<Exit
     let style = Style { prefix: args.prefix, shares_streams: view.tasks.total() != 1, keeps_stdout: false };
     let mut printer = Printer::new(style, ProgressBar::hidden());
     printer.collected = output.json.then(Vec::new);
-    printer.read(client, &view.target, args.follow, args.all).await?;
+    printer.read(client, &view.target, LogQuery { follow: args.follow, all: args.all, pace: false }).await?;
     if let Some(collected) = &printer.collected {
         output.print(&serde_json::json!({ "logs": collected }), |_| String::new())?;
     }
@@ -87,11 +87,9 @@ impl Printer {
         Self { style, bar, places: BTreeMap::new(), unprinted: Vec::new(), collected: None, is_whole: true }
     }
 
-    pub async fn read(&mut self, client: &Client, target: &str, follow: bool, all: bool) -> Result<()> {
+    pub async fn read(&mut self, client: &Client, target: &str, query: LogQuery) -> Result<()> {
         let mut read_once = async || {
-            let request = client
-                .request(Method::GET, &["jobs", target, "logs"])?
-                .query(&[("follow", follow), ("all", all)]);
+            let request = client.request(Method::GET, &["jobs", target, "logs"])?.query(&query);
             let (mut response, mut received) = (client.send(request).await?, Vec::new());
             while let Some(chunk) = response.chunk().await.map_err(|error| client.unreachable(error))? {
                 received.extend_from_slice(&chunk);
@@ -112,7 +110,7 @@ impl Printer {
             }
             Err(client.unreachable(anyhow!("the output was cut short")).into())
         };
-        if follow { client.outlast(read_once).await } else { read_once().await }
+        if query.follow { client.outlast(read_once).await } else { read_once().await }
     }
 
     /// Says whether that was the last line.

@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod client;
 mod job_args;
+mod job_file;
 mod jobs;
 mod lists;
 mod logs;
@@ -45,6 +46,19 @@ struct Target {
     id: String,
 }
 
+#[derive(clap::Args)]
+struct Targets {
+    /// Jobs (7, or `last` for your latest), stages (7.map) or tasks (7.3, 7.map.3)
+    #[arg(value_name = "ID", required = true)]
+    ids: Vec<String>,
+}
+
+#[derive(clap::Args)]
+struct Nodes {
+    #[arg(value_name = "NAME", required = true)]
+    names: Vec<String>,
+}
+
 #[derive(Subcommand)]
 enum Command {
     /// Submit jobs, show their output and progress, and wait for them
@@ -57,10 +71,10 @@ enum Command {
         #[command(flatten)]
         job: JobArgs,
     },
-    /// Wait until a job or task has finished; fail if it did
+    /// Wait until jobs or tasks have finished; fail if one did
     Wait {
         #[command(flatten)]
-        target: Target,
+        targets: Targets,
         /// Give up after this long
         #[arg(long, value_name = "DURATION")]
         timeout: Option<Span>,
@@ -71,8 +85,8 @@ enum Command {
     Logs(logs::LogArgs),
     /// Say why tasks wait, or why they failed or were cancelled
     Why(Target),
-    /// Cancel a job or task, and stop what runs of it
-    Cancel(Target),
+    /// Cancel jobs or tasks, and stop what runs of them
+    Cancel(Targets),
     /// Run failed and cancelled tasks again, and revive what depended on them
     Retry(Target),
     /// Change a service's number of tasks
@@ -119,22 +133,29 @@ enum Command {
 #[derive(Subcommand)]
 enum NodeCommand {
     /// Place no new work on a node
-    Cordon { name: String },
+    Cordon(Nodes),
     /// Cordon a node, move its services away, and let its other tasks finish
     Drain {
-        name: String,
+        #[command(flatten)]
+        nodes: Nodes,
         /// Stop the other tasks too; they run again elsewhere, and spend no retry
         #[arg(long)]
         force: bool,
     },
     /// Undo a cordon or a drain
-    Resume { name: String },
+    Resume(Nodes),
     /// Declare a node gone, so that its tasks run elsewhere at once
-    Remove { name: String },
+    Remove(Nodes),
 }
 
 pub fn main() -> ExitCode {
-    let Cli { json, command } = Cli::parse();
+    let Cli { json, command } = Cli::try_parse().unwrap_or_else(|usage| {
+        let json = usage.use_stderr()
+            && std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json");
+        Output { json }
+            .print_error(usage.to_string().lines().next().unwrap_or_default().trim_start_matches("error: "));
+        usage.exit()
+    });
     let output = Output { json };
     let is_daemon = matches!(command, Command::Serve(_) | Command::Agent(_) | Command::Keeper { .. });
     let level = if is_daemon { tracing::Level::INFO } else { tracing::Level::ERROR };
@@ -150,7 +171,8 @@ pub fn main() -> ExitCode {
         if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
             return ExitCode::from(128 + libc::SIGPIPE as u8);
         }
-        output.error(&error);
+        output::note(format_args!("error: {error:#}"));
+        output.print_error(&format!("{error:#}"));
         let is_bad_input = error.is::<Invalid>()
             || error.downcast_ref::<Problem>().is_some_and(|problem| matches!(problem.status, 400 | 413));
         ExitCode::from(if is_bad_input { BAD_INPUT } else { FAILED })
@@ -176,17 +198,17 @@ async fn execute(command: Command, output: Output) -> Result<ExitCode> {
     let client = Client::from_environment;
     match command {
         Command::Run(args) => return run::run(args, output).await,
-        Command::Wait { target, timeout } => {
-            return jobs::wait(&client()?, &target.id, timeout, output).await;
+        Command::Wait { targets, timeout } => {
+            return jobs::wait(&client()?, &targets.ids, timeout, output).await;
         }
         Command::Logs(args) => return logs::show(&client()?, args, output).await,
         Command::Submit { idempotency_key, job } => {
-            let requests = job.requests()?;
+            let requests = job.requests().await?;
             jobs::submit(&client()?, requests, idempotency_key, output).await
         }
         Command::Status(target) => jobs::status(&client()?, &target.id, output).await,
         Command::Why(target) => jobs::why(&client()?, &target.id, output).await,
-        Command::Cancel(target) => jobs::cancel(&client()?, &target.id, output).await,
+        Command::Cancel(targets) => jobs::cancel(&client()?, &targets.ids, output).await,
         Command::Retry(target) => jobs::retry(&client()?, &target.id, output).await,
         Command::Scale { target, count } => jobs::scale(&client()?, &target.id, count, output).await,
         Command::Jobs(filter) => lists::jobs(&client()?, filter, output).await,
@@ -195,13 +217,13 @@ async fn execute(command: Command, output: Output) -> Result<ExitCode> {
         Command::Schedulers => lists::schedulers(&client()?, output).await,
         Command::Conflicts { since } => lists::conflicts(&client()?, since, output).await,
         Command::Node(command) => {
-            let (action, name, force) = match command {
-                NodeCommand::Cordon { name } => (NodeAction::Cordon, name, false),
-                NodeCommand::Drain { name, force } => (NodeAction::Drain, name, force),
-                NodeCommand::Resume { name } => (NodeAction::Resume, name, false),
-                NodeCommand::Remove { name } => (NodeAction::Remove, name, false),
+            let (action, nodes, force) = match command {
+                NodeCommand::Cordon(nodes) => (NodeAction::Cordon, nodes, false),
+                NodeCommand::Drain { nodes, force } => (NodeAction::Drain, nodes, force),
+                NodeCommand::Resume(nodes) => (NodeAction::Resume, nodes, false),
+                NodeCommand::Remove(nodes) => (NodeAction::Remove, nodes, false),
             };
-            lists::act_on_node(&client()?, &name, action, force, output).await
+            lists::act_on_nodes(&client()?, &nodes.names, action, force, output).await
         }
         Command::Serve(args) => serve::serve(args, output).await,
         Command::Agent(args) => serve::agent(args, output).await,

@@ -24,9 +24,16 @@ impl Output {
         Ok(())
     }
 
-    pub fn error(self, error: &anyhow::Error) {
-        let message = format!("{error:#}");
-        note(format_args!("error: {message}"));
+    /// The document for one thing is that thing's, and for several, a list.
+    pub fn print_each<T: Serialize>(self, documents: &[T], line: impl Fn(&T) -> String) -> Result<()> {
+        match documents {
+            [only] => self.print(only, line),
+            _ => self.print(&documents, |documents| Vec::from_iter(documents.iter().map(line)).join("\n")),
+        }
+    }
+
+    /// Only for JSON. People are told on standard error.
+    pub fn print_error(self, message: &str) {
         _ = self.print(&serde_json::json!({ "error": message }), |_| String::new());
     }
 }

@@ -30,7 +30,7 @@ pub struct Progress {
 impl Progress {
     /// A single task gets no bar: it behaves as a local command would.
     pub fn new(tasks: u64) -> Result<Self> {
-        let style = ProgressStyle::with_template("{elapsed_precise} [{bar:30}] {pos}/{len} {wide_msg}")?
+        let style = ProgressStyle::with_template("{elapsed:>3} [{bar:20}] {pos}/{len} {wide_msg}")?
             .progress_chars("=> ");
         let bar = if tasks > 1 { ProgressBar::new(tasks).with_style(style) } else { ProgressBar::hidden() };
         let now = Instant::now();

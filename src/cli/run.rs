@@ -1,5 +1,6 @@
 //! `ohm run`: submit, show output and progress, wait, and pass Ctrl-C on.
 
+use std::io::IsTerminal;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -14,14 +15,14 @@ use serde::Serialize;
 use super::FAILED;
 use super::client::{Client, Unreachable};
 use super::job_args::JobArgs;
-use super::jobs::{note_failures, tally, warn_of_unplaceable};
+use super::jobs::{note_failures, tally, warn};
 use super::lists::scheduler_table;
 use super::logs::{Printer, Style};
 use super::output::{Output, counted, note};
 use super::progress::{self, Progress};
 use super::serve::{Interrupts, start_agent};
 use crate::agent::Mode;
-use crate::api::{JobView, SchedulerView};
+use crate::api::{JobView, LogQuery, SchedulerView};
 use crate::config::Config;
 use crate::home::Home;
 use crate::server::{Server, ServerOptions};
@@ -61,13 +62,15 @@ struct Summary {
 }
 
 pub async fn run(args: RunArgs, output: Output) -> Result<ExitCode> {
-    let requests = args.job.requests()?;
+    let requests = args.job.requests().await?;
     let mut interrupts = Interrupts::listen()?;
     if !args.local && args.config.is_none() {
         let home = Home::from_environment()?;
         if let Some(access) = home.client_access()? {
             let client = Client::new(access, Some(home))?;
             return Run { client, args, output, is_embedded: false }.run(requests, &mut interrupts).await;
+        } else if std::io::stderr().is_terminal() {
+            note("ohm: no server has been set up, so this runs on a temporary one on this machine");
         }
     }
     let mut config = Config::load(args.config.as_deref())?;
@@ -118,7 +121,10 @@ impl Run {
             Style { prefix: self.args.prefix, shares_streams: tasks > 1, keeps_stdout: self.output.json };
         let show_job = async |target: &String| {
             let mut printer = Printer::new(style, bar.clone());
-            printer.read(client, target, true, true).await.map(|()| printer.is_whole)
+            printer
+                .read(client, target, LogQuery { follow: true, all: true, pace: true })
+                .await
+                .map(|()| printer.is_whole)
         };
         let shown = stream::iter(&targets)
             .map(show_job)
@@ -175,10 +181,7 @@ impl Run {
             false => error,
         })?;
         let submitted = client.submit(requests, self.args.idempotency_key.clone()).await?;
-        match self.is_embedded {
-            true => submitted.warnings.iter().for_each(|warning| note(format_args!("error: {warning}"))),
-            false => warn_of_unplaceable(&submitted),
-        }
+        warn(&submitted);
         let (first, last) =
             submitted.ids.first().zip(submitted.ids.last()).context("the server accepted no job")?;
         Ok((before, client.outlast(async || progress::fetch(client, *first, *last).await).await?))
@@ -227,6 +230,9 @@ impl Run {
                 counted(jobs.len() as u64, "job"),
                 tally(&tasks)
             ));
+            if !self.is_embedded {
+                note("Meanwhile, in the whole cell:");
+            }
             scheduler_table(&schedulers).lines().for_each(note);
         }
         let summary = Summary {

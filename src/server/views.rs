@@ -10,6 +10,7 @@ use crate::api::{AttemptView, JobView, NodeView, Problem, QueueLoad, QueueView, 
 use crate::store::PastAttempt;
 
 const ATTEMPTS_SHOWN: usize = 20;
+const SYNOPSIS_LENGTH: usize = 30;
 
 pub fn task_state(state: &State, found: &Found<'_>, task: TaskId) -> WorkState {
     match found.job.stage(task.stage).phase(task.index) {
@@ -56,6 +57,15 @@ pub fn job_summary(state: &State, found: &Found<'_>) -> JobView {
         state: work_state,
         tasks,
         name: job.name.clone(),
+        synopsis: job.stages[0]
+            .spec
+            .program
+            .command
+            .iter()
+            .flat_map(|word| [' '].into_iter().chain(word.chars()))
+            .skip(1)
+            .take(SYNOPSIS_LENGTH)
+            .collect(),
         owner: job.owner.clone(),
         queue: state.layout().queue(job.queue).name.clone(),
         priority: job.priority,
@@ -77,6 +87,7 @@ pub fn job_view(durable: &Durable<'_>, found: &Found<'_>) -> Result<JobView, Pro
             tasks,
             command: spec.program.command.clone(),
             demand: (&spec.shape.demand).into(),
+            time_limit_s: spec.rules.time_limit.map(|limit| limit.as_secs_f64()),
         }
     };
     let past =

@@ -58,20 +58,30 @@ fn a_job_goes_from_submission_to_result() {
 #[test]
 fn every_route_but_health_and_metrics_needs_the_right_token() {
     let c = Cluster::serving("");
-    let (client, agent) = (c.access("access.json").1, c.access("join.json").1);
-    let reads = ["jobs", "jobs/1", "jobs/1/why", "jobs/1/logs", "nodes", "queues", "schedulers", "conflicts"]
-        .map(|path| ("GET", path, &agent));
+    let agent = c.access("join.json").1;
+    let reads = [
+        "jobs",
+        "jobs/1",
+        "jobs/1/why",
+        "jobs/1/logs",
+        "nodes",
+        "queues",
+        "schedulers",
+        "conflicts",
+        "agent/1",
+    ]
+    .map(|path| ("GET", path));
     let writes = ["jobs", "submissions", "jobs/1/cancel", "jobs/1/retry", "jobs/1/scale", "nodes/n/remove"]
-        .map(|path| ("POST", path, &agent));
-    for (method, path, other_kind) in reads.into_iter().chain(writes).chain([("GET", "agent/1", &client)]) {
+        .map(|path| ("POST", path));
+    for (method, path) in reads.into_iter().chain(writes) {
         let request =
             || c.anonymous_http(method, &format!("/v1/{path}")).json(&json!({ "command": ["true"] }));
         assert_eq!(
-            [request(), request().bearer_auth("wrong"), request().bearer_auth(other_kind)]
-                .map(|request| answer(request).0),
-            [401, 401, 403],
+            [request(), request().bearer_auth("wrong")].map(|request| answer(request).0),
+            [401, 401],
             "{path}"
         );
+        assert_eq!(answer(request().bearer_auth(&agent)).0 == 403, path != "agent/1", "{path}");
     }
     assert_eq!(c.json("jobs"), json!([]));
     assert!(

@@ -39,7 +39,14 @@ fn job_files() {
         ("a.toml", "command = ['x'\ncpu = 1", "a.toml:2:1: "),
         ("a.json", "{\"command\": [\"x\"],}", "a.json:1:19: trailing comma"),
         ("a.yaml", "command: [x\ncpu: 1", "a.yaml:2:"),
-        ("a.toml", "", "a.toml, job 1, command: is required"),
+        ("a.toml", "name = 'x'", "a.toml, job \"x\", command: is required"),
+        ("a.toml", "# nothing", "a.toml: is empty"),
+        ("a.yaml", "", "a.yaml: is empty"),
+        ("a.toml", "[job]\ncommand = ['x']", "in two brackets, as in [[job]]"),
+        ("a.toml", "[[job]]\n[[stage]]\nname = 'a'", "write [[job.stage]]"),
+        ("a.yaml", "command: [echo, {}]", "put it in quotes"),
+        ("a.yaml", "command: [x]\n---\ncommand: [y]", "list several jobs under `job:`"),
+        ("a.yaml", "- command: [x]", "a.yaml:1:1: "),
         (
             "a.toml",
             "[[job]]\nname = 'a'\nafter = ['a']\ncommand = ['x']",
@@ -48,10 +55,7 @@ fn job_files() {
         ("a.txt", "", "a.txt: the name must end in .toml, .yaml or .json"),
     ] {
         c.write(name, text);
-        ["check", "submit"]
-            .iter()
-            .filter(|verb| !text.is_empty() || **verb == "submit")
-            .for_each(|verb| c.fails(&format!("{verb} {name}"), 2, message));
+        ["check", "submit"].iter().for_each(|verb| c.fails(&format!("{verb} {name}"), 2, message));
     }
     c.write("latin.toml", b"command = ['x']\nname = 'caf\xe9'");
     c.fails("submit latin.toml", 2, "latin.toml:2: is not UTF-8 text");
@@ -103,7 +107,8 @@ fn flags() {
     ] {
         c.fails(&format!("submit {line}"), 2, message);
     }
-    assert_eq!(c.run("--json submit -n 0 -- x").stdout, "{\"error\":\"job 1, count: gives no task\"}\n");
+    assert_eq!(c.run("--json submit -n 0 -- x").stdout, "{\"error\":\"count: gives no task\"}\n");
+    assert!(c.run("submit --bogus --json").stdout.starts_with("{\"error\":\"unexpected argument"));
     c.fails("agent --cpu 0", 2, "cpu: must be more than 0");
     c.fails("agent --name ../x", 2, "--name: \"../x\" starts with a dot");
     assert_eq!(c.json("jobs"), json!([]));

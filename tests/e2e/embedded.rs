@@ -101,6 +101,8 @@ fn a_known_server_that_is_down_is_an_error() {
     c.server = None;
     c.fails("run -- touch ran", 1, "cannot reach the server");
     c.fails("submit -- touch ran", 1, "cannot reach the server");
+    fs::remove_file(c.path("state/access.json")).unwrap();
+    c.fails("run -- touch ran", 1, "is not ready");
     assert!(!c.path("ran").exists());
     c.ok("run --local -- touch ran");
     Cluster::empty().fails("jobs", 1, "no server has been set up");
@@ -119,4 +121,13 @@ fn the_benchmarks_run() {
     assert!(service["placements"] == 600 && service["latency_p50_ms"].as_f64() > Some(0.0), "{service}");
     assert!(c.read("report.html").contains("<polyline"));
     c.fails("bench service --nodes 1", 2, "--nodes: this work needs 253 nodes");
+}
+
+#[test]
+fn a_task_waits_for_a_slow_reader_rather_than_lose_output() {
+    let c = Cluster::empty();
+    let mut run = Process(c.command("run -- head -c 150M /dev/zero").stdout(Stdio::piped()).spawn().unwrap());
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    let bytes = std::io::copy(&mut run.0.stdout.take().unwrap(), &mut std::io::sink()).unwrap();
+    assert_eq!((bytes, run.exit_status()), (150 << 20, Some(0)));
 }

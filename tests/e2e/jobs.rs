@@ -244,3 +244,18 @@ fn jobs_are_listed_and_filtered() {
         [1, 2]
     );
 }
+
+#[test]
+fn several_jobs_can_be_chained_awaited_and_cancelled_at_once() {
+    let (c, _agent) = Cluster::with_node("", "--cpu 2");
+    c.submit("-- sh: sleep 0.1; echo first >> ran");
+    c.submit("--after last -- sh: echo second >> ran; false");
+    c.fails("wait 1 2", 1, "task 2.0 failed");
+    assert_eq!(c.lines("ran", 2), ["first", "second"]);
+    c.fails("submit --after 2 -- true", 0, "it is cancelled until that is retried");
+    c.fails("submit --memory 512 --cpu 9 -- true", 0, "for mebibytes, write 512Mi");
+    c.submit("-- sleep 60");
+    c.fails("cancel 4 5 99", 1, "there is no job 99");
+    assert_eq!(c.counts(4), [1, 0, 0, 0, 0]);
+    assert_eq!(c.ok("cancel 4 5"), "4 cancelled\n5 cancelled\n");
+}

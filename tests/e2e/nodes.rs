@@ -74,7 +74,8 @@ fn a_live_node_s_name_is_refused() {
         "{}",
         elsewhere.stderr
     );
-    c.fails("agent --name n2 --join-file state/access.json", 1, "refused the token");
+    c.write("wrong.json", json!({ "url": c.access("join.json").0, "token": "wrong" }).to_string());
+    c.fails("agent --name n2 --join-file wrong.json", 1, "refused the token");
     c.ok("run -- true");
 }
 

@@ -50,10 +50,10 @@ impl Cell {
         mut specs: Vec<JobSpec>,
         archive: &Archive,
     ) -> Result<Vec<JobId>, Rejected> {
-        let mut queues = Vec::with_capacity(specs.len());
+        let (jobs, mut queues) = (specs.len(), Vec::with_capacity(specs.len()));
         for (position, spec) in specs.iter_mut().enumerate() {
             let queue = self.admit_job(spec, archive);
-            queues.push(queue.map_err(|fault| fault.within(JobSpec::place(spec.name.as_deref(), position)))?);
+            queues.push(queue.map_err(|fault| JobSpec::locate(fault, spec.name.as_deref(), position, jobs))?);
         }
         self.check_job_limits(&queues)?;
 

@@ -234,7 +234,7 @@ impl Cell {
         if let Some(job) = stranded.min_by_key(|job| job.id) {
             let place = format!("queue {:?}", layout.queue(job.queue).name);
             let cause = format!(
-                "job {} is unfinished in it, so it must stay a leaf; set `stopped` to empty it",
+                "job {} is unfinished in it, so the configuration must have it as a leaf; `stopped` lets it empty",
                 job.id
             );
             return Err(Invalid::new(place, cause));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Amounts, JobId, Name, NodeSpec, Span, StageId, StageIndex, TaskIndex};
+use crate::{Amounts, Invalid, JobId, Name, NodeSpec, Span, StageId, StageIndex, TaskIndex};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct JobSpec {
@@ -25,9 +25,13 @@ impl JobSpec {
         Self { name: None, queue, priority: 0, gang: false, after: Vec::new(), stages: vec![stage] }
     }
 
-    /// How messages refer to the job at `position` of a submission.
-    pub fn place(name: Option<&str>, position: usize) -> String {
-        name.map_or_else(|| format!("job {}", position + 1), |name| format!("job {name:?}"))
+    /// Says which of a submission's `jobs` a fault is in, if there is anything to tell it by.
+    pub(crate) fn locate(fault: Invalid, name: Option<&str>, position: usize, jobs: usize) -> Invalid {
+        match name {
+            Some(name) => fault.within(format_args!("job {name:?}")),
+            None if jobs > 1 => fault.within(format_args!("job[{position}]")),
+            None => fault,
+        }
     }
 }
 

@@ -48,17 +48,17 @@ macro_rules! require {
 
 /// `"; did you mean …?"` with the known word nearest to a mistaken one, or nothing if none is near.
 pub fn did_you_mean<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    const NEAR_IN_LETTERS: f64 = 0.8;
+    const NEAR_IN_EDITS: f64 = 0.5;
     let word: String = word.chars().take(MAX_NAME_BYTES).flat_map(char::to_lowercase).collect();
     // The first measure suits a shortened word, and the second a short one with two letters swapped.
     let likeness = |candidate: &'a str| {
         let lower = candidate.to_lowercase();
-        (
-            strsim::jaro_winkler(&word, &lower).max(strsim::normalized_damerau_levenshtein(&word, &lower)),
-            candidate,
-        )
+        let by_edits = strsim::normalized_damerau_levenshtein(&word, &lower);
+        ((strsim::jaro_winkler(&word, &lower) / NEAR_IN_LETTERS).max(by_edits / NEAR_IN_EDITS), candidate)
     };
     match known.into_iter().map(likeness).max_by(|a, b| a.0.total_cmp(&b.0)) {
-        Some((likeness, nearest)) if likeness > 0.6 => format!("; did you mean `{nearest}`?"),
+        Some((likeness, nearest)) if likeness >= 1.0 => format!("; did you mean `{nearest}`?"),
         _ => String::new(),
     }
 }

@@ -23,8 +23,10 @@ pub struct JobRequest {
     pub after: Option<Vec<After>>,
     pub stage: Option<Vec<JobRequest>>,
 
+    #[serde(default, deserialize_with = "texts")]
     pub command: Option<Vec<String>>,
     pub count: Option<u64>,
+    #[serde(default, deserialize_with = "texts")]
     pub each: Option<Vec<String>>,
     pub cpu: Option<Milli>,
     pub memory: Option<Bytes>,
@@ -105,6 +107,11 @@ impl FromStr for Count {
 /// Text that people often leave unquoted: `THREADS = 4` means `"4"`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Text(pub String);
+
+fn texts<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<String>>, D::Error> {
+    Ok(Option::<Vec<Text>>::deserialize(deserializer)?
+        .map(|texts| texts.into_iter().map(|text| text.0).collect()))
+}
 
 /// A value, or a list of values of which any will do.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

@@ -18,8 +18,8 @@ pub fn validate_jobs(requests: Vec<JobRequest>) -> Result<Vec<JobSpec>, Invalid>
     let names = Names::of(&requests);
     let mut jobs = Vec::with_capacity(requests.len());
     for (position, request) in requests.into_iter().enumerate() {
-        let place = || JobSpec::place(names.at(position), position);
-        jobs.push(validate_job(request, &names).map_err(|fault| fault.within(place()))?);
+        let locate = |fault| JobSpec::locate(fault, names.at(position), position, names.in_order.len());
+        jobs.push(validate_job(request, &names).map_err(locate)?);
     }
     let siblings = |job: &JobSpec| {
         let position = |parent: &Parent| if let Parent::Sibling(at) = parent { Some(*at) } else { None };
@@ -64,7 +64,7 @@ fn validate_stages(requests: Vec<JobRequest>, job: &JobRequest) -> Result<Vec<St
     let mut stages = Vec::with_capacity(requests.len());
     for (position, request) in requests.into_iter().enumerate() {
         let place =
-            || names.at(position).map_or(format!("stage {}", position + 1), |name| format!("stage {name:?}"));
+            || names.at(position).map_or(format!("stage[{position}]"), |name| format!("stage {name:?}"));
         stages.push(validate_stage(request, job, &names).map_err(|fault| fault.within(place()))?);
     }
     for stage in &stages {

@@ -141,7 +141,7 @@ fn a_submission_is_taken_whole_or_not_at_all() {
             "name = 'x', queue = 'defualt'",
             "job \"x\", queue: there is no queue \"defualt\" (queues: a, b, default); did you mean `default`?",
         ),
-        ("after = [99]", "job 2, after: there is no job 99"),
+        ("after = [99]", "job[1], after: there is no job 99"),
     ] {
         assert_eq!(f.try_submit("ann", &["", bad]).unwrap_err().to_string(), message);
     }

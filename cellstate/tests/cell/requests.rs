@@ -43,7 +43,7 @@ fn each_fault_names_its_place_and_cause() {
         ),
         ("stage = [{ name = 'a', after = ['a'] }]", "after: a cycle: \"a\" waits for \"a\""),
     ] {
-        assert_eq!(fault(&[keys]), format!("job 1, {message}"));
+        assert_eq!(fault(&[keys]), message);
     }
     let without_command = validate_jobs(vec![table("name = 'x'")]).unwrap_err();
     assert_eq!(without_command.to_string(), "job \"x\", command: is required");

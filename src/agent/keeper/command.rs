@@ -119,7 +119,12 @@ fn find_program(name: &str, path: &str, cwd: &Path) -> Result<PathBuf> {
     }
     let is_program = |file: &PathBuf| rustix::fs::access(file, Access::EXEC_OK).is_ok() && file.is_file();
     let found = path.split(':').map(|dir| cwd.join(dir).join(name)).find(is_program);
-    Ok(found.ok_or_else(|| TaskFault(format!("program {name:?} was not found on PATH")))?)
+    let hint = if name.contains(' ') {
+        "; no shell is involved, so give each word apart, or use `sh -c`"
+    } else {
+        ""
+    };
+    Ok(found.ok_or_else(|| TaskFault(format!("program {name:?} was not found on PATH{hint}")))?)
 }
 
 /// Hands ports out in turn, so that one is not used again while old connections to it linger.

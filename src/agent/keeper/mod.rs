@@ -103,7 +103,7 @@ pub fn run(dir: &Path, owner: Option<i32>) -> Result<()> {
                     _ => agent = None,
                 },
                 Some(Source::Owner) => is_leaving |= owner.take().is_some(),
-                None => supervisor.drain_pipe(token),
+                None => supervisor.drain_pipe(token)?,
             }
         }
         if is_leaving {

@@ -21,6 +21,11 @@ use crate::protocol::{Sample, Stream};
 /// A tree that is still there after a forced signal gets another, in case it forked meanwhile.
 const KILL_AGAIN: Span = Span::from_millis(50);
 
+/// A new task could fill its log before the keeper hears that it has a reader, so it is paced for this long anyway.
+const FIRST_PACE: Span = Span::from_secs(2);
+/// Long enough for a restart of the server. A reader that has gone holds a task up for no longer.
+const PACE: Span = Span::from_secs(30);
+
 pub struct Process {
     pub assignment: Assignment,
     pub root: Pid,
@@ -36,6 +41,7 @@ pub struct Process {
     cgroup: Option<Cgroup>,
     usage: Usage,
     sampled_cpu_time: Span,
+    paced_until: Time,
 }
 
 struct Pipe {
@@ -45,13 +51,14 @@ struct Pipe {
     log: Option<logs::Writer>,
     /// After a write to the log has failed the rest is dropped, rather than leave a gap or block the task.
     has_failed: bool,
+    consumed: u64,
 }
 
 impl Pipe {
     fn new() -> std::io::Result<Self> {
         let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
         rustix::fs::fcntl_setfl(&reader, OFlags::NONBLOCK)?;
-        Ok(Self { reader, writer, log: None, has_failed: false })
+        Ok(Self { reader, writer, log: None, has_failed: false, consumed: 0 })
     }
 }
 
@@ -93,11 +100,31 @@ impl Process {
             cgroup,
             usage: Usage::default(),
             sampled_cpu_time: Span::ZERO,
+            paced_until: now + FIRST_PACE,
         })
     }
 
-    pub fn readers(&self) -> impl Iterator<Item = &OwnedFd> {
-        self.pipes.iter().map(|pipe| &pipe.reader)
+    pub fn reader(&self, stream: Stream) -> &OwnedFd {
+        &self.pipes[stream as usize].reader
+    }
+
+    pub fn pace(&mut self, now: Time) {
+        self.paced_until = now + PACE;
+    }
+
+    pub fn note_consumed(&mut self, offsets: [u64; 2]) {
+        self.pipes
+            .iter_mut()
+            .zip(offsets)
+            .for_each(|(pipe, offset)| pipe.consumed = pipe.consumed.max(offset));
+    }
+
+    /// Whether the pipe should be left to fill, which makes the task wait for its reader as a local command would.
+    pub fn must_pause(&self, stream: Stream, now: Time) -> bool {
+        let pipe = &self.pipes[stream as usize];
+        now < self.paced_until
+            && self.exit.is_none()
+            && pipe.log.as_ref().is_some_and(|log| log.is_far_ahead_of(pipe.consumed))
     }
 
     /// Moves one buffer of output to the log, and says whether there was any.

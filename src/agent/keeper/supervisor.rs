@@ -50,6 +50,8 @@ pub struct Supervisor {
     by_root: FxHashMap<Pid, u64>,
     /// Those whose root has ended.
     ending: Vec<u64>,
+    /// The pipes that are not being read, until their reader has caught up.
+    paused: Vec<(u64, Stream)>,
     next: NextTasks,
 
     report_at: Time,
@@ -57,6 +59,10 @@ pub struct Supervisor {
     attend_at: Time,
     tick_at: Time,
     ticks: u64,
+}
+
+fn token(key: u64, stream: Stream) -> EventData {
+    EventData::new_u64(FIRST_PIPE + 2 * key + stream as u64)
 }
 
 impl Supervisor {
@@ -87,6 +93,7 @@ impl Supervisor {
             by_attempt,
             by_root,
             ending,
+            paused: Vec::new(),
             next,
             report_at: Time::NEVER,
             attend_at: Time::NEVER,
@@ -147,6 +154,15 @@ impl Supervisor {
                 self.attend_at = now;
             }
             Order::Stop(id) | Order::Withdraw(id) => self.next.withdraw(id),
+            Order::Pace(job) => {
+                let processes =
+                    self.processes.values_mut().filter(|process| process.assignment.stage.id.job == job);
+                processes.for_each(|process| process.pace(now));
+            }
+            Order::Consumed(id, offsets) => {
+                let process = self.by_attempt.get(&id).and_then(|key| self.processes.get_mut(key));
+                process.into_iter().for_each(|process| process.note_consumed(offsets));
+            }
             Order::Forget(ids) => ids.into_iter().for_each(|id| self.journal.forget(id)),
         }
         Ok(())
@@ -174,11 +190,10 @@ impl Supervisor {
             .context("cannot make its cgroup")?;
         let mut process = Process::start(&mut self.spawner, assignment, &command, cgroup, ports, now)?;
         self.started += 1;
-        let tokens = (FIRST_PIPE + 2 * self.started..).map(EventData::new_u64);
-        let watched = process
-            .readers()
-            .zip(tokens)
-            .try_for_each(|(reader, token)| epoll::add(&self.poller, reader, token, EventFlags::IN));
+        let watch = |stream| {
+            epoll::add(&self.poller, process.reader(stream), token(self.started, stream), EventFlags::IN)
+        };
+        let watched = Stream::BOTH.into_iter().try_for_each(watch);
         if let Err(error) = watched {
             process.stop(
                 Exit::NodeFault(format!("cannot watch its output: {error}").into()),
@@ -197,11 +212,27 @@ impl Supervisor {
         Ok(())
     }
 
-    pub fn drain_pipe(&mut self, token: u64) {
-        let (key, stream) = ((token - FIRST_PIPE) / 2, Stream::BOTH[(token - FIRST_PIPE) as usize % 2]);
-        if let Some(process) = self.processes.get_mut(&key) {
-            process.drain(stream, &mut self.buffer, &self.log_dir);
+    pub fn drain_pipe(&mut self, event: u64) -> Result<()> {
+        let (key, stream) = ((event - FIRST_PIPE) / 2, Stream::BOTH[(event - FIRST_PIPE) as usize % 2]);
+        let Some(process) = self.processes.get_mut(&key) else { return Ok(()) };
+        process.drain(stream, &mut self.buffer, &self.log_dir);
+        if process.must_pause(stream, boot_clock()) {
+            epoll::modify(&self.poller, process.reader(stream), token(key, stream), EventFlags::empty())?;
+            self.paused.push((key, stream));
         }
+        Ok(())
+    }
+
+    fn resume_pipes(&mut self, now: Time) -> Result<()> {
+        let must_wait = |(key, stream): &(u64, Stream)| {
+            self.processes.get(key).is_some_and(|process| process.must_pause(*stream, now))
+        };
+        for (key, stream) in self.paused.extract_if(.., |pipe| !must_wait(pipe)) {
+            if let Some(process) = self.processes.get(&key) {
+                epoll::modify(&self.poller, process.reader(stream), token(key, stream), EventFlags::IN)?;
+            }
+        }
+        Ok(())
     }
 
     /// An attempt ends only when its root and everything that it started have.
@@ -308,6 +339,7 @@ impl Supervisor {
                 .min()
                 .unwrap_or(Time::NEVER);
         }
+        self.resume_pipes(now)?;
         self.next.take_returned().into_iter().for_each(|id| self.record(Ended::new(id, Exit::Returned), now));
         // On a full disk the results are still in memory, and the server is told all the same.
         _ = self.journal.write().inspect_err(|error| tracing::error!("{error:#}"));

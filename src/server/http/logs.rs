@@ -14,14 +14,13 @@ use axum::response::IntoResponse;
 use base64::Engine;
 use ohm_cellstate::{AttemptId, Job, Name, Outcome, Target, TaskId};
 use rustc_hash::{FxHashMap, FxHashSet};
-use serde::Deserialize;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Shared;
 use super::problem::{InPath, InQuery};
-use crate::api::{LogData, LogLine, Problem};
-use crate::protocol::{LogChunk, LogRead};
+use crate::api::{LogData, LogLine, LogQuery, Problem};
+use crate::protocol::{LogChunk, LogRead, Order, PACE_EVERY, ToAgent};
 use crate::server::links::Link;
 use crate::server::recorder::Durable;
 use crate::server::targets::{self, Found, task_name};
@@ -38,14 +37,23 @@ const RECONNECT: Duration = Duration::from_secs(3);
 /// A running attempt may write faster than it is read, so it gets only so many calls in a row.
 const CALLS_PER_TURN: usize = 80;
 
-#[derive(Clone, Copy, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct LogQuery {
-    #[serde(default)]
-    follow: bool,
-    /// Earlier attempts too, and not only the one that stands for each task.
-    #[serde(default)]
-    all: bool,
+/// Tells the job's nodes, again and again, that its reader is still there, even while it is not reading.
+async fn keep_pacing(app: &App, target: Target) {
+    loop {
+        let tell_nodes = move |durable: &mut Durable<'_>| {
+            let stages = durable.state.job(target.job).into_iter().flat_map(|job| target.stages(job));
+            let links = stages
+                .flat_map(|stage| durable.state.attempts_of(stage))
+                .filter_map(|live| durable.links.of(live.charge.node));
+            let mut told = FxHashSet::default();
+            links
+                .filter(|link| told.insert(link.id))
+                .for_each(|link| link.send([ToAgent::Order(Order::Pace(target.job))]));
+            Ok(())
+        };
+        sleep(PACE_EVERY).await;
+        _ = app.recorder.read(tell_nodes).await;
+    }
 }
 
 pub async fn stream(
@@ -70,10 +78,12 @@ pub async fn stream(
         cursor: 0,
         offsets: FxHashMap::default(),
         reconnect_by,
+        paces: query.pace,
     };
     tokio::spawn(async move {
         tokio::select! {
             _ = reader.run(query) => {}
+            () = keep_pacing(&app, target), if query.pace => {}
             () = output.closed() => {}
             () = app.stopping.cancelled() => {}
         }
@@ -115,6 +125,7 @@ struct Reader {
     /// For attempts that are partly sent.
     offsets: FxHashMap<AttemptId, [u64; 2]>,
     reconnect_by: Instant,
+    paces: bool,
 }
 
 impl Reader {
@@ -225,12 +236,16 @@ impl Reader {
         let mut calls = 0;
         while let Some(first) = sources.first() {
             let offsets = |source: &Source| self.offsets.get(&source.attempt).copied().unwrap_or_default();
-            let reads = sources
+            let reads: Vec<_> = sources
                 .iter()
                 .map(|source| LogRead { job: self.job.id, attempt: source.attempt, offsets: offsets(source) })
                 .collect();
             let reply = match self.link(&first.node).await? {
-                Some(link) => link.read_logs(reads).await,
+                Some(link) => {
+                    let begun = reads.iter().filter(|read| self.paces && read.offsets != [0; 2]);
+                    link.send(begun.map(|read| ToAgent::Order(Order::Consumed(read.attempt, read.offsets))));
+                    link.read_logs(reads).await
+                }
                 None => None,
             };
             let mut lines = Vec::new();

@@ -62,17 +62,24 @@ pub fn router(app: Arc<App>) -> Router {
         .with_state(app)
 }
 
-/// `needed` opens the route. `other` is a good token too, but for another kind of work.
-fn check_token(headers: &HeaderMap, needed: &str, other: &str) -> Result<(), Problem> {
+/// An agent's token can do only an agent's work; the owner's can do anything.
+#[derive(PartialEq)]
+enum Role {
+    Agent,
+    Owner,
+}
+
+fn check_token(app: &App, headers: &HeaderMap, needed: Role) -> Result<(), Problem> {
     let header = headers.get(AUTHORIZATION).and_then(|header| header.to_str().ok());
     let token = header
         .and_then(|header| header.split_once(' '))
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     let is = |token: &str, known: &str| bool::from(token.trim().as_bytes().ct_eq(known.as_bytes()));
     match token {
-        Some((_, token)) if is(token, needed) => Ok(()),
-        Some((_, token)) if is(token, other) => {
-            Err(Problem::new(StatusCode::FORBIDDEN, "this token is not for this kind of call"))
+        Some((_, token)) if is(token, &app.client_token) => Ok(()),
+        Some((_, token)) if is(token, &app.agent_token) && needed == Role::Agent => Ok(()),
+        Some((_, token)) if is(token, &app.agent_token) => {
+            Err(Problem::new(StatusCode::FORBIDDEN, "this is an agent's token"))
         }
         Some(_) => Err(Problem::new(StatusCode::UNAUTHORIZED, "the token is wrong")),
         None => Err(Problem::new(
@@ -87,7 +94,7 @@ async fn admit_client(
     request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    check_token(request.headers(), &app.client_token, &app.agent_token)?;
+    check_token(&app, request.headers(), Role::Owner)?;
     let too_many = |_| {
         Problem::new(
             StatusCode::TOO_MANY_REQUESTS,
@@ -103,7 +110,7 @@ async fn admit_agent(
     headers: HeaderMap,
     upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
 ) -> Result<Response, Problem> {
-    check_token(&headers, &app.agent_token, &app.client_token)?;
+    check_token(&app, &headers, Role::Agent)?;
     let upgrade = upgrade.map_err(|rejection| Problem::new(rejection.status(), rejection.body_text()))?;
     let upgrade = upgrade
         .max_message_size(MAX_MESSAGE_BYTES)

@@ -6,7 +6,9 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use ohm_cellstate::limits::MAX_NAME_BYTES;
-use ohm_cellstate::{Invalid, JobId, JobRequest, JobSpec, Name, Parent, StageId, require, validate_jobs};
+use ohm_cellstate::{
+    Bytes, Invalid, JobId, JobRequest, JobSpec, Name, Parent, StageId, require, validate_jobs,
+};
 use ohm_schedulers::explain_unplaceable;
 use rustc_hash::FxHashMap;
 
@@ -85,32 +87,46 @@ fn accept(
     if let (Some(key), Some(first), Some(last)) = (key, ids.first(), ids.last()) {
         editor.write(|store| store.record_submission(owner, &key, first.0..=last.0));
     }
-    let (unplaceable, warnings) = find_unplaceable(editor.state(), &ids);
+    let unplaceable = find_unplaceable(editor.state(), &ids);
+    let consequence = if is_embedded { "" } else { "; it waits until that changes" };
+    let warnings = unplaceable.iter().map(|(_, cause)| format!("{cause}{consequence}"));
+    let warnings =
+        warnings.chain(ids.iter().filter_map(|id| oddity(editor.state(), *id))).take(MOST_WARNINGS).collect();
     if is_embedded {
-        editor.cell(|cell| unplaceable.into_iter().for_each(|stage| cell.give_up(stage)));
+        editor.cell(|cell| unplaceable.iter().for_each(|(stage, _)| cell.give_up(*stage)));
     }
     Ok(Submitted { ids, warnings })
 }
 
-/// The stages that the cell as it is could never start, and what to tell the submitter about them.
-fn find_unplaceable(state: &ohm_cellstate::State, ids: &[JobId]) -> (Vec<StageId>, Vec<String>) {
-    let (mut stages, mut warnings, mut judged) = (Vec::new(), Vec::new(), FxHashMap::default());
+/// What is valid in a job that has just been submitted, but is unlikely to be what was meant.
+fn oddity(state: &ohm_cellstate::State, id: JobId) -> Option<String> {
+    let Some(job) = state.job(id) else {
+        return Some(format!(
+            "job {id}: it comes after a job that did not succeed, so it is cancelled until that is retried"
+        ));
+    };
+    let Bytes(memory) = job
+        .stages
+        .iter()
+        .map(|stage| stage.spec.shape.demand.memory)
+        .find(|memory| (1..1 << 20).contains(&memory.0))?;
+    Some(format!("job {id}: memory is only {memory} bytes; for mebibytes, write {memory}Mi"))
+}
+
+/// The stages that the cell as it is could never start, each with its place and cause.
+fn find_unplaceable(state: &ohm_cellstate::State, ids: &[JobId]) -> Vec<(StageId, String)> {
+    let (mut stages, mut judged) = (Vec::new(), FxHashMap::default());
     for job in ids.iter().filter_map(|id| state.job(*id)) {
         for (id, stage) in job.stage_ids().zip(&job.stages).take(if job.gang { 1 } else { usize::MAX }) {
             let likeness = (stage.shape, job.account, job.gang.then_some(job.id));
-            let Some(cause) =
+            if let Some(cause) =
                 judged.entry(likeness).or_insert_with(|| explain_unplaceable(state, job, id.stage))
-            else {
-                continue;
-            };
-            let place = if job.stages.len() > 1 && !job.gang {
-                format!("job {}, stage {}", job.id, stage.spec.name)
-            } else {
-                format!("job {}", job.id)
-            };
-            warnings.extend((warnings.len() < MOST_WARNINGS).then(|| format!("{place}: {cause}")));
-            stages.push(id);
+            {
+                let name =
+                    (job.stages.len() > 1 && !job.gang).then(|| format!(", stage {}", stage.spec.name));
+                stages.push((id, format!("job {}{}: {cause}", job.id, name.unwrap_or_default())));
+            }
         }
     }
-    (stages, warnings)
+    stages
 }
