@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use ohm_cellstate::{
-    Amounts, Archive, AttemptId, Batch, Bytes, Cell, Change, Exit, JobSpec, Milli, Name, NodeSpec, Shape,
-    StageSpec, State, Time, TransactionResult,
+    Amounts, Archive, AttemptId, Batch, Bytes, Cell, Change, Exit, JobSpec, Milli, Name, NodeSpec, QueueId,
+    Shape, ShapeId, StageSpec, State, Time, TransactionResult,
 };
 use ohm_schedulers::pool::{Clock, Observer, RoundReport, SharedCell, Step, Worker};
 use ohm_schedulers::{Lineup, PolicyName, Scheduler, SchedulerSpec};
@@ -140,7 +140,7 @@ pub fn run(settings: Settings) -> Result<Measured> {
     let (used, running_tasks) = shared.edit(|cell| {
         let state = cell.state();
         state.check_invariants().and(state.check_capacity()).map_err(anyhow::Error::msg)?;
-        anyhow::Ok((state.room().ledger().used(ohm_cellstate::QueueId::ROOT).cpu.0, state.attempts().count()))
+        anyhow::Ok((state.room().ledger().used(QueueId::ROOT).cpu.0, state.attempts().count()))
     })?;
     ensure!(placements > 0, "nothing was placed");
     Ok(Measured {
@@ -169,7 +169,7 @@ struct Load<'a> {
     unasked_cpu: i64,
     waiting: usize,
     /// With the index of each one's shape.
-    running: Vec<(AttemptId, ohm_cellstate::ShapeId)>,
+    running: Vec<(AttemptId, ShapeId)>,
 }
 
 impl Load<'_> {

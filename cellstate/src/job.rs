@@ -247,7 +247,9 @@ impl Stage {
     /// The tasks in `range` that wait, now or after a backoff.
     pub(crate) fn unplaced(&self, range: &Range<u32>) -> TaskSet {
         let mut tasks = self.waiting.slice(range);
-        self.delayed().inspect(|delayed| tasks.insert_all(&delayed.slice(range)));
+        if let Some(delayed) = self.delayed() {
+            tasks.insert_all(&delayed.slice(range));
+        }
         tasks
     }
 

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use crate::attempt::Attempts;
 use crate::{
     Attempt, AttemptId, Batch, Change, Charge, Ending, Fate, Job, JobId, Layout, NodeId, OccupantId, Outcome,
-    Placement, Room, Scope, Stage, StageId, Start, TaskId, TaskSet, Time, Version,
+    Placement, Room, Scope, Stage, StageId, Start, StopReason, TaskId, TaskSet, Time, Version,
 };
 
 /// Few enough that what is read for them is still in the nearest cache when it is used.
@@ -132,7 +132,10 @@ impl State {
         stages.for_each(|stage| found.extend(self.job(stage.job).map(|job| (job, stage.stage))));
         for (job, stage) in found {
             std::hint::black_box(job.account.0 ^ u32::from(job.gang));
-            job.stages.get(stage.index()).inspect(|stage| stage.warm());
+            // A stage that this very batch adds is not there yet.
+            if let Some(stage) = job.stages.get(stage.index()) {
+                stage.warm();
+            }
         }
     }
 
@@ -214,7 +217,9 @@ impl State {
             Change::Regrouped(stage) => self.edit_stage(*stage, |stage, _, _| {
                 stage.succeeded = 0;
                 stage.waiting = TaskSet::from(0..stage.spec.count);
-                stage.delayed().cloned().inspect(|delayed| stage.waiting.remove_all(delayed));
+                if let Some(delayed) = stage.delayed().cloned() {
+                    stage.waiting.remove_all(&delayed);
+                }
             }),
             Change::Rescaled { stage, count, added } => self.edit_stage(*stage, |stage, _, _| {
                 stage.forget(&TaskSet::from(*count..stage.spec.count));
@@ -296,7 +301,7 @@ impl State {
             if let Some(attempts) = attempts {
                 let attempt = attempts.get_mut(placement.attempt);
                 (attempt.is_queued, attempt.charge, attempt.since) = (false, placement.charge, now);
-                attempt.stop = attempt.stop.filter(|reason| *reason != crate::StopReason::Withdrawn);
+                attempt.stop = attempt.stop.filter(|reason| *reason != StopReason::Withdrawn);
             }
         });
     }

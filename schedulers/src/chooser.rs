@@ -90,7 +90,9 @@ impl Chooser {
     }
 
     pub fn note_shape_changed(&mut self, shape: ShapeId) {
-        self.leads.get_mut(shape.index()).map(std::mem::take);
+        if let Some(leads) = self.leads.get_mut(shape.index()) {
+            *leads = Leads::default();
+        }
     }
 
     /// Makes what has been noted as freed count in the searches that follow.

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use ohm_cellstate::{Job, NodeId, Refusal, RefusalKind, Stage, StageIndex, State, Time};
+use ohm_cellstate::{
+    Amounts, Bound, Job, NodeId, Refusal, RefusalKind, Resource, Stage, StageIndex, State, Time,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::placeable::{Obstacle, obstacle};
@@ -174,9 +176,7 @@ fn describe(stage: &Stage, refusal: &Refusal) -> String {
 
 fn describe_limit(state: &State, job: &Job, refusal: &Refusal) -> String {
     let (ledger, layout) = (state.room().ledger(), state.layout());
-    let usage = |limit: &Option<ohm_cellstate::Bound>,
-                 used: &ohm_cellstate::Amounts,
-                 resource: &ohm_cellstate::Resource| {
+    let usage = |limit: &Option<Bound>, used: &Amounts, resource: &Resource| {
         let limit = limit.as_ref().map_or(0, |limit| limit.of(resource, ledger.capacity()));
         format!(
             "is limited to {} {resource} and uses {}",

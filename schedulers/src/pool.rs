@@ -5,7 +5,9 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant, SystemTime};
 
 use crossbeam::channel::{self, Receiver, RecvTimeoutError, Sender};
-use ohm_cellstate::{Batch, Cell, News, Proposal, Receipt, SchedulerId, Span, StageId, State, Time, Version};
+use ohm_cellstate::{
+    Batch, Cell, News, Proposal, Receipt, SchedulerId, Span, StageId, State, ThreadId, Time, Version,
+};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::{Explanation, Incidents, Scheduler, Seating, Update};
@@ -87,11 +89,8 @@ impl Guarded {
     fn fetch(&mut self, mailbox: usize, scheduler: &Scheduler) -> Update {
         let update = scheduler.fetch(&self.cell);
         self.mailboxes[mailbox].fetched = self.cell.state().version();
-        self.mailboxes
-            .iter()
-            .map(|mailbox| mailbox.fetched)
-            .min()
-            .inspect(|oldest| self.cell.drop_changes_before(*oldest));
+        let oldest = self.mailboxes.iter().map(|mailbox| mailbox.fetched).min();
+        self.cell.drop_changes_before(oldest.unwrap_or_default());
         update
     }
 }
@@ -312,9 +311,8 @@ impl Pool {
         stage: StageId,
         answer: impl FnOnce(Option<Explanation>) + Send + 'static,
     ) {
-        let has_job = |seating: &Seating| {
-            seating.id == ohm_cellstate::ThreadId::dealt(stage.job, scheduler, seating.spec.threads)
-        };
+        let has_job =
+            |seating: &Seating| seating.id == ThreadId::dealt(stage.job, scheduler, seating.spec.threads);
         match self.threads.iter().find(|(seating, ..)| has_job(seating)) {
             Some((_, calls, _)) => _ = calls.send(Call::Explain(stage, Box::new(answer))),
             None => answer(None),

@@ -1,7 +1,7 @@
 //! One round of decisions: what a policy sees, and the calls with which it builds a proposal.
 
 use ohm_cellstate::{
-    Claim, HoldRequest, Job, NodeId, NodeState, Pick, QueueId, Refusal, Replica, ShapeId, StageId,
+    Claim, HoldRequest, Job, JobId, NodeId, NodeState, Pick, QueueId, Refusal, Replica, ShapeId, StageId,
     StandingClaim, State, Time, Transaction,
 };
 use rustc_hash::FxHashSet;
@@ -114,8 +114,17 @@ impl Round<'_> {
         drafted as u32
     }
 
+    /// Opens the lines that wait for room or a limit, and no others. Says whether there are any.
+    pub(crate) fn begin_rehearsal(&mut self, budget: usize) -> bool {
+        (self.is_rehearsal, self.budget) = (true, budget);
+        for line in self.backlog.lines_mut() {
+            line.is_open = matches!(line.wait, Some(Wait::NoRoom | Wait::Limit(_)));
+        }
+        self.lines().any(|(_, line)| line.is_open())
+    }
+
     /// Closes a line for this round because the policy lets nothing pass `job`.
-    pub fn defer(&mut self, line: LineId, job: ohm_cellstate::JobId) {
+    pub fn defer(&mut self, line: LineId, job: JobId) {
         let line = self.backlog.line_mut(line);
         if self.is_rehearsal {
             line.is_open = false;

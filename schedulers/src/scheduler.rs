@@ -13,7 +13,7 @@ use crate::backlog::Backlog;
 use crate::chooser::Chooser;
 use crate::explain::explain_wait;
 use crate::round::{Plan, Shunned};
-use crate::{Explanation, Policy, Reason, Round, SchedulerSpec, Wait};
+use crate::{Explanation, Line, Policy, Reason, Round, SchedulerSpec, Wait};
 
 /// How long the neediest line may go without starting a task before it gets a hold.
 pub(crate) const PATIENCE: Span = Span::from_secs(30);
@@ -140,7 +140,8 @@ impl Scheduler {
             Change::NodeSet { .. } | Change::Configured(_) => chooser.note_nodes_changed(),
             Change::ShapeDefined { id, .. } => chooser.note_shape_changed(*id),
             Change::Held { stage, .. } => backlog.touch(stage.job),
-            other => _ = other.job().map(|job| backlog.watch(job)),
+            other if let Some(job) = other.job() => backlog.watch(job),
+            _ => {}
         });
     }
 
@@ -179,8 +180,8 @@ impl Scheduler {
         self.backlog.refresh(self.replica.state(), now);
         self.shunned.retain(|shunned| now < shunned.until);
         let is_sweep = now >= self.next_sweep;
-        let was_all_parked = is_sweep
-            && self.backlog.lines().all(|(_, line)| matches!(line.wait, Some(Wait::NoRoom | Wait::Limit(_))));
+        let is_parked = |(_, line): (_, &Line)| matches!(line.wait, Some(Wait::NoRoom | Wait::Limit(_)));
+        let expects_nothing = is_sweep && !self.has_news && self.backlog.lines().all(is_parked);
         if is_sweep {
             self.next_sweep = now + SWEEP_EVERY;
             self.chooser.note_nodes_changed();
@@ -203,34 +204,41 @@ impl Scheduler {
         };
         self.policy.decide(&mut round);
         let (is_spent, drafted) = (round.is_spent(), round.replica.drafted().len());
-        round
-            .backlog
-            .lines_mut()
-            .for_each(|line| line.is_open = line.is_blocked() && !matches!(line.wait, Some(Wait::Behind(_))));
-        if round.lines().any(|(_, line)| line.is_open()) {
-            round.is_rehearsal = true;
-            round.budget = if self.is_contended { MAX_STANDING_CLAIMS } else { UNCONTENDED_STANDING_CLAIMS };
+        if round.begin_rehearsal(if self.is_contended {
+            MAX_STANDING_CLAIMS
+        } else {
+            UNCONTENDED_STANDING_CLAIMS
+        }) {
             self.policy.decide(&mut round);
         }
         let Plan { transactions, holds, standing, .. } = round.plan;
-        if was_all_parked && !self.has_news {
+        if expects_nothing {
             self.incidents.swept += drafted as u64;
         }
-
         proposal.transactions = transactions;
         if self.seating.spec.avoid_conflicts {
             proposal.standing = standing;
             self.add_fallbacks(&mut proposal.transactions);
         }
-        // A round that was cut short has not seen every line, so it cannot tell which holds are unwanted.
-        self.holds
-            .retain(|stage| !holds.contains(stage) && self.replica.state().room().hold(*stage).is_some());
-        // Nor is one given up whose job is about to use it: the claim needs it, and may yet lose a race.
+        proposal.released = self.replace_holds(holds, &proposal.transactions, is_spent);
+    }
+
+    /// Returns the holds to give up. A round that was cut short has not seen every line, so it cannot tell which
+    /// are unwanted. Nor does one go whose job is about to use it: the claim needs it, and may yet lose a race.
+    fn replace_holds(
+        &mut self,
+        wanted: Vec<StageId>,
+        transactions: &[Transaction],
+        is_spent: bool,
+    ) -> Vec<StageId> {
+        let room = self.replica.state().room();
+        self.holds.retain(|stage| !wanted.contains(stage) && room.hold(*stage).is_some());
         let is_claimed = |stage: &StageId| {
-            proposal.transactions.iter().any(|made| made.job == stage.job && !made.claims.is_empty())
+            transactions.iter().any(|made| made.job == stage.job && !made.claims.is_empty())
         };
-        proposal.released = self.holds.extract_if(.., |stage| !is_spent && !is_claimed(stage)).collect();
-        self.holds.extend(holds);
+        let released = self.holds.extract_if(.., |stage| !is_spent && !is_claimed(stage)).collect();
+        self.holds.extend(wanted);
+        released
     }
 
     /// Opens the lines whose reason to wait may have gone.
@@ -280,11 +288,14 @@ impl Scheduler {
                 continue;
             }
             transaction.claims.iter().for_each(|claim| self.chooser.note_freed(claim.node));
-            let is_whole = verdict.placed > 0
+            // A transaction that was undone as a whole leaves room that its own claims had taken.
+            let is_comparable = verdict.placed > 0
                 || transaction.claims.len() == 1
                 || verdict.result == TransactionResult::Refused;
-            for loss in
-                verdict.losses.iter().filter(|loss| !loss.used_fallback && loss.rival.is_none() && is_whole)
+            for loss in verdict
+                .losses
+                .iter()
+                .filter(|loss| !loss.used_fallback && loss.rival.is_none() && is_comparable)
             {
                 self.note_if_unexplained(
                     StageId { job: transaction.job, stage: loss.claim.stage },
@@ -329,7 +340,7 @@ impl Scheduler {
 
     /// When to run a round even if nothing happens.
     pub fn next_deadline(&self, now: Time) -> Option<Time> {
-        let due = |line: &crate::Line| match line.wait {
+        let due = |line: &Line| match line.wait {
             Some(Wait::Refused(_, until)) => until,
             _ => Some(line.last_progress + PATIENCE).filter(|starves| *starves > now).unwrap_or(Time::NEVER),
         };

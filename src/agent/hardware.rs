@@ -5,6 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use ohm_cellstate::{Amounts, Bytes, Count, Milli, Name, NodeSpec, Resource, Speeds};
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate};
 
 use super::keeper::PORTS;
 use crate::flags::key_value;
@@ -56,14 +57,21 @@ pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
+/// The machine's, or the lowest limit on the cgroups that this process is in.
+fn usable_memory() -> Result<u64> {
+    let (mut system, own) = (sysinfo::System::new()?, sysinfo::get_current_pid()?);
+    system.refresh_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, ProcessRefreshKind::nothing());
+    let limits = system.process(own).and_then(sysinfo::Process::cgroup_limits);
+    Ok(limits.map_or(system.total_memory(), |limits| limits.total_memory))
+}
+
 impl NodeArgs {
     /// This machine, and what `CUDA_VISIBLE_DEVICES` calls each of its GPUs. Disk is what is free under `dir`.
     pub fn detect(&self, name: &str, dir: &Path) -> Result<(NodeSpec, Vec<String>)> {
         // It honours the CPU affinity and a cgroup's quota.
         let cpus = std::thread::available_parallelism().context("cannot count the CPUs")?.get();
-        let mut system = sysinfo::System::new().context("cannot measure the memory")?;
-        system.refresh_memory();
-        let memory = system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory);
+        let memory = usable_memory().context("cannot measure the memory")?;
         let disk = rustix::fs::statvfs(dir).context("cannot measure the disk")?;
 
         let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok();

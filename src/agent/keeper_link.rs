@@ -125,7 +125,7 @@ impl Runner for KeeperLink {
             },
             // It cannot be enforcing the lease. Its tasks die with it, and the next keeper clears what they leave.
             Err(_) => {
-                keeper.map(|keeper| rustix::process::kill_process(keeper, Signal::KILL)).transpose()?;
+                rustix::process::kill_process(keeper.context(STUCK)?, Signal::KILL)?;
                 self.unanswered = None;
                 bail!("the keeper was stuck for the whole lease, and has been killed")
             }

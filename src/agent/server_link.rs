@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use futures_util::{SinkExt, StreamExt};
-use ohm_cellstate::NodeSpec;
+use ohm_cellstate::{NodeSpec, Time};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
@@ -133,7 +133,7 @@ impl<R: Runner> ServerLink<R> {
         }
     }
 
-    async fn say_hello(&mut self) -> Result<(Socket, Terms, ohm_cellstate::Time)> {
+    async fn say_hello(&mut self) -> Result<(Socket, Terms, Time)> {
         let access = match &self.server {
             ServerSource::Known(access) => access.clone(),
             ServerSource::JoinFile(path) => Access::read(path)?
@@ -156,7 +156,9 @@ impl<R: Runner> ServerLink<R> {
             nodes => tracing::info!("{} nodes have joined", nodes.len()),
         }
         self.retry_in = FIRST_RETRY;
-        self.joined.take().map(|joined| joined.send(()));
+        if let Some(joined) = self.joined.take() {
+            _ = joined.send(());
+        }
     }
 }
 

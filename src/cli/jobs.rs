@@ -165,7 +165,9 @@ fn describe(view: &JobView) -> String {
         view.priority,
         between(view.submitted, now)
     );
-    view.finished.inspect(|finished| facts += &format!(", took {}", between(view.submitted, *finished)));
+    if let Some(finished) = view.finished {
+        facts += &format!(", took {}", between(view.submitted, finished));
+    }
     if !view.after.is_empty() {
         facts += &format!(
             ", after {}",

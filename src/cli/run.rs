@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use indicatif::ProgressBar;
 use ohm_cellstate::limits::MAX_SPAN;
-use ohm_cellstate::{JobRequest, Span, TaskCounts, WorkState};
+use ohm_cellstate::{JobId, JobRequest, Span, TaskCounts, WorkState};
 use serde::Serialize;
 
 use super::FAILED;
@@ -52,7 +53,7 @@ pub struct RunArgs {
 
 #[derive(Serialize)]
 struct Summary {
-    ids: Vec<ohm_cellstate::JobId>,
+    ids: Vec<JobId>,
     state: WorkState,
     tasks: TaskCounts,
     seconds: f64,
@@ -116,36 +117,11 @@ impl Run {
         let tasks = progress::total(&jobs).total();
         let mut progress = Progress::new(tasks)?;
         let bar = progress.bar.clone();
-
-        let style =
-            Style { prefix: self.args.prefix, shares_streams: tasks > 1, keeps_stdout: self.output.json };
-        let show_job = async |target: &String| {
-            let mut printer = Printer::new(style, bar.clone());
-            printer
-                .read(client, target, LogQuery { follow: true, all: true, pace: true })
-                .await
-                .map(|()| printer.is_whole)
-        };
-        let shown = stream::iter(&targets)
-            .map(show_job)
-            .buffer_unordered(JOBS_FOLLOWED_AT_ONCE)
-            .try_fold(true, async |all, one| Ok(all && one));
-        let cancel = async || {
-            // Dependents first, so that they are cancelled themselves and a later retry of a parent leaves them be.
-            let cancel_job = async |target: &String| {
-                client.outlast(async || client.post::<JobView>(&["jobs", target, "cancel"]).await).await
-            };
-            stream::iter(targets.iter().rev())
-                .map(cancel_job)
-                .buffered(JOBS_FOLLOWED_AT_ONCE)
-                .try_for_each(async |_| Ok(()))
-                .await
-        };
         let show_or_cancel = async {
-            let shown = shown.await;
+            let shown = self.show_output(&targets, tasks > 1, &bar).await;
             // With nowhere to write, as after `| head`, a local command would be stopped too.
             if shown.as_ref().is_err_and(|error| error.is::<std::io::Error>()) {
-                cancel().await?;
+                self.cancel(&targets).await?;
             }
             anyhow::Ok(shown)
         };
@@ -157,7 +133,7 @@ impl Run {
                 signal = Some(first_signal);
                 bar.suspend(|| note("ohm: cancelling; press Ctrl-C again to leave without waiting"));
                 tokio::select! {
-                    finished = async { tokio::try_join!(cancel(), finished) } => finished?.1,
+                    finished = async { tokio::try_join!(self.cancel(&targets), finished) } => finished?.1,
                     _ = interrupts.next() => {
                         note("ohm: left without waiting; tasks may still be running");
                         return Ok(ExitCode::from(128 + first_signal));
@@ -171,6 +147,28 @@ impl Run {
             .outlast(async || self.summarise(jobs.clone(), &before, took, signal.is_none()).await)
             .await?;
         Ok(ExitCode::from(signal.map_or(status.max(u8::from(!is_whole)), |signal| 128 + signal)))
+    }
+
+    /// Says whether all of it could be shown.
+    async fn show_output(&self, jobs: &[String], shares_streams: bool, bar: &ProgressBar) -> Result<bool> {
+        let style = Style { prefix: self.args.prefix, shares_streams, keeps_stdout: self.output.json };
+        let show = async |job: &String| {
+            let mut printer = Printer::new(style, bar.clone());
+            printer.read(&self.client, job, LogQuery { follow: true, all: true, pace: true }).await?;
+            Ok(printer.is_whole)
+        };
+        stream::iter(jobs)
+            .map(show)
+            .buffer_unordered(JOBS_FOLLOWED_AT_ONCE)
+            .try_fold(true, async |all, one| Ok(all && one))
+            .await
+    }
+
+    async fn cancel(&self, jobs: &[String]) -> Result<()> {
+        let cancel = async |job: &String| {
+            self.client.outlast(async || self.client.post::<JobView>(&["jobs", job, "cancel"]).await).await
+        };
+        stream::iter(jobs).map(cancel).buffered(JOBS_FOLLOWED_AT_ONCE).try_for_each(async |_| Ok(())).await
     }
 
     /// Returns the schedulers' counts from before, and the jobs.

@@ -100,7 +100,9 @@ async fn listen(
                         samples.into_iter().map(|sample| (sample.attempt, sample)).collect();
                 }
                 ToServer::Logs { request, reply } => {
-                    _ = log_waiters.lock().remove(&request).map(|waiter| waiter.send(reply))
+                    if let Some(waiter) = log_waiters.lock().remove(&request) {
+                        _ = waiter.send(reply);
+                    }
                 }
                 ToServer::Hello(_) => bail!("its agent said hello twice"),
             }

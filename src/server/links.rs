@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use ohm_cellstate::{AttemptId, Cell, Exit, Name, NodeId, NodeSpec, Span, State, Time};
+use ohm_cellstate::{Attempt, AttemptId, Cell, Exit, Name, NodeId, NodeSpec, Span, State, Time};
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::{mpsc, oneshot};
@@ -186,19 +186,19 @@ pub fn join(editor: &mut Editor<'_>, link: &Arc<Link>, hello: Hello) -> Result<J
             links.by_name.insert(name, node);
             links.nodes_of.entry(link.id).or_default().push(node);
             let replaced = links.ties.insert(node, Tie { link: link.clone(), is_level: false });
-            replaced.filter(|old| old.link.id != link.id).map(|old| old.link.outbox.send(Outgoing::Replaced));
+            if let Some(old) = replaced.filter(|old| old.link.id != link.id) {
+                _ = old.link.outbox.send(Outgoing::Replaced);
+            }
             nodes.push(node);
         }
         apply_results(cell, links, link, inventory.ended);
         // The agent never got these, and there is no longer any reason to send them.
-        let is_moot = |attempt: &&ohm_cellstate::Attempt| {
-            !live.contains(&attempt.id) && (attempt.is_queued || attempt.stop.is_some())
-        };
+        let is_moot =
+            |attempt: &&Attempt| !live.contains(&attempt.id) && (attempt.is_queued || attempt.stop.is_some());
         let moot = nodes.iter().flat_map(|node| cell.state().attempts_on(*node)).filter(is_moot);
-        moot.map(|attempt| attempt.id)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|id| cell.end(id, Exit::Returned.into()));
+        for id in Vec::from_iter(moot.map(|attempt| attempt.id)) {
+            cell.end(id, Exit::Returned.into());
+        }
         (nodes, None)
     });
     refusal.map_or(Ok(Joined { nodes, live, ended }), Err)

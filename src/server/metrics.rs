@@ -8,7 +8,7 @@ use ohm_cellstate::{
     WorkState,
 };
 use ohm_schedulers::pool::RoundReport;
-use ohm_schedulers::{Lineup, SchedulerSpec};
+use ohm_schedulers::{Incidents, Lineup, SchedulerSpec};
 use parking_lot::Mutex;
 use prometheus::core::Collector;
 use prometheus::{
@@ -174,7 +174,7 @@ impl Metrics {
 
     pub fn count_round(&self, round: &RoundReport<'_>) {
         let Some(scheduler) = self.scheduler(round.seating.id.scheduler) else { return };
-        let ohm_schedulers::Incidents { panics, disagreements, swept, resyncs } = round.incidents;
+        let Incidents { panics, disagreements, swept, resyncs } = round.incidents;
         scheduler
             .incidents
             .iter()

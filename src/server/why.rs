@@ -5,7 +5,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use ohm_cellstate::{Abort, Attempt, SchedulerId, Stage, StageId, TaskId, TaskIndex, TaskSet, WorkState};
+use ohm_cellstate::{
+    Abort, Attempt, Exit, Presence, SchedulerId, Stage, StageId, TaskId, TaskIndex, TaskPhase, TaskSet,
+    WorkState,
+};
 use ohm_schedulers::{Explanation, Reason, explain_unplaceable};
 use tokio::sync::oneshot;
 
@@ -149,8 +152,8 @@ impl Drafter<'_> {
         };
         let spec = &self.found.job.stage(task.stage).spec;
         let limit = match last.report.exit {
-            ohm_cellstate::Exit::TimedOut => spec.rules.time_limit.map(|limit| format!(" of {limit}")),
-            ohm_cellstate::Exit::OutOfMemory => Some(format!(" ({})", spec.shape.demand.memory)),
+            Exit::TimedOut => spec.rules.time_limit.map(|limit| format!(" of {limit}")),
+            Exit::OutOfMemory => Some(format!(" ({})", spec.shape.demand.memory)),
             _ => None,
         };
         Ok(format!(
@@ -214,8 +217,7 @@ impl Drafter<'_> {
         };
         let mut groups = BTreeMap::new();
         for attempt in state.attempts_of(id).filter(is_asked) {
-            let is_in_touch =
-                state.room().node(attempt.charge.node).status.presence == ohm_cellstate::Presence::Connected;
+            let is_in_touch = state.room().node(attempt.charge.node).status.presence == Presence::Connected;
             let (first, count) =
                 groups.entry((attempt.is_queued, attempt.stop, is_in_touch)).or_insert((attempt, 0));
             (*first, *count) = (if attempt.task < first.task { attempt } else { *first }, *count + 1);
@@ -244,7 +246,7 @@ impl Drafter<'_> {
             self.add(first.task, count, work_state, reason, detail);
         }
         let succeeded = match self.found.target.task {
-            Some(index) => u32::from(!has_live && stage.phase(index) == ohm_cellstate::TaskPhase::Placed),
+            Some(index) => u32::from(!has_live && stage.phase(index) == TaskPhase::Placed),
             None => stage.succeeded,
         };
         // Worth an entry only where there is nothing else to say.

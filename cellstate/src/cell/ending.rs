@@ -69,7 +69,9 @@ impl Cell {
         }));
         match fate {
             Fate::Succeeded => {
-                twin.inspect(|twin| self.stop(*twin, StopReason::Superseded));
+                if let Some(twin) = twin {
+                    self.stop(twin, StopReason::Superseded);
+                }
                 self.note_success(charge.node, failed_on, task.job);
             }
             Fate::Delayed { .. } => {
@@ -131,11 +133,9 @@ impl Cell {
         let members = || self.job(job).stage_ids().flat_map(|stage| self.state.attempts_of(stage));
         // A gang is stopped all at once, so two members that are stopping mean that the rest are too.
         if members().take(2).filter(|member| member.stop >= Some(reason)).count() < 2 {
-            members()
-                .map(|member| member.id)
-                .collect::<Vec<_>>()
-                .into_iter()
-                .for_each(|id| self.stop(id, reason));
+            for id in Vec::from_iter(members().map(|member| member.id)) {
+                self.stop(id, reason);
+            }
         }
     }
 

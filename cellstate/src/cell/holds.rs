@@ -6,8 +6,8 @@ use super::Cell;
 use crate::limits::{HOLD_LIFETIME, MAX_HOLDS};
 use crate::room::Need;
 use crate::{
-    Amounts, Attempt, AttemptId, Change, Hold, HoldRequest, Job, JobId, NodeId, Refusal, Span, StageId,
-    StopReason, ThreadId, Time,
+    Amounts, Attempt, AttemptId, Change, Hold, HoldRequest, Job, JobId, NodeId, QueueId, Refusal, Span,
+    StageId, StopReason, ThreadId, Time,
 };
 
 /// What a hold was asked for with, so that it can be planned again.
@@ -120,7 +120,7 @@ impl Cell {
     }
 
     /// What the victims take with them out of a queue and its descendants.
-    fn leaving(&self, queue: crate::QueueId, victims: &BTreeSet<AttemptId>) -> Amounts {
+    fn leaving(&self, queue: QueueId, victims: &BTreeSet<AttemptId>) -> Amounts {
         let mut total = Amounts::default();
         for victim in victims.iter().filter_map(|id| self.state.attempt(*id)) {
             if self.state.layout().ancestry(self.job(victim.task.job).queue).any(|(above, _)| above == queue)

@@ -117,7 +117,9 @@ impl Cell {
             cell.emit(Change::Held { stage, hold: None });
         }
         let nodes = cell.state.room.nodes().filter(|(_, node)| node.status.presence == Presence::Connected);
-        nodes.map(|(id, _)| id).collect::<Vec<_>>().into_iter().for_each(|node| cell.disconnect(node));
+        for node in Vec::from_iter(nodes.map(|(id, _)| id)) {
+            cell.disconnect(node);
+        }
         cell
     }
 

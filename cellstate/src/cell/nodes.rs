@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::{Cell, NodeVersion, Rejected, Timer};
 use crate::limits::{MAX_CELL_TOTAL, MAX_NAMED_KINDS, MAX_NODES};
 use crate::{
-    Admission, Attempt, Change, Exit, JobId, NodeId, NodeSpec, NodeStatus, OccupantId, OnDisconnect,
-    Presence, Rules, Shape, Span, StopReason, did_you_mean,
+    Admission, Attempt, AttemptId, Change, Exit, JobId, NodeId, NodeSpec, NodeStatus, OccupantId,
+    OnDisconnect, Presence, Rules, Shape, Span, StopReason, did_you_mean,
 };
 
 /// A node is set aside once tasks of this many jobs have failed on it and then succeeded elsewhere.
@@ -81,7 +81,9 @@ impl Cell {
             self.end(id, Exit::Lost.into());
         }
         let occupants = self.state.occupants.iter().filter(|(_, charge)| charge.node == node);
-        occupants.map(|(id, _)| *id).collect::<Vec<_>>().into_iter().for_each(|id| self.vacate(id));
+        for id in Vec::from_iter(occupants.map(|(id, _)| *id)) {
+            self.vacate(id);
+        }
         self.node_ids.remove(&self.state.room.node(node).spec.name);
         self.blame.remove(&node);
         self.vacant_nodes.push(node);
@@ -185,11 +187,7 @@ impl Cell {
     }
 
     /// Oldest first, so that the order does not depend on the history of the node's list.
-    fn select_attempts(
-        &self,
-        node: NodeId,
-        wanted: impl Fn(&Attempt, &Rules) -> bool,
-    ) -> Vec<crate::AttemptId> {
+    fn select_attempts(&self, node: NodeId, wanted: impl Fn(&Attempt, &Rules) -> bool) -> Vec<AttemptId> {
         let rules = |attempt: &Attempt| &self.job(attempt.task.job).stage(attempt.task.stage).spec.rules;
         let attempts = self.state.attempts_on(node).filter(|attempt| wanted(attempt, rules(attempt)));
         let mut ids: Vec<_> = attempts.map(|attempt| attempt.id).collect();

@@ -81,7 +81,9 @@ impl Cell {
             self.release_shape(self.job(id).stage(stage.stage).shape);
         }
         for parent in awaited {
-            self.dependents.get_mut(&parent).map(|waiting| waiting.remove(&id));
+            if let Some(waiting) = self.dependents.get_mut(&parent) {
+                waiting.remove(&id);
+            }
         }
         self.state.layout().ancestry(queue).for_each(|(queue, _)| self.job_counts[queue.index()] -= 1);
         self.emit(Change::JobFinished(id));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{AccountId, Amounts, Layout, Milli, Name, QueueId, Refusal, Share};
+use crate::{AccountId, Amounts, Bound, Layout, Milli, Name, QueueId, Refusal, Share};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Account {
@@ -125,7 +125,7 @@ impl Ledger {
     pub fn ever_within_limits(&self, account: AccountId, demand: &Amounts) -> Result<(), Refusal> {
         let (leaf, nothing) = (self.account(account).queue, Amounts::default());
         let exceeded =
-            |limit: &Option<crate::Bound>| limit.as_ref()?.first_exceeded(&nothing, demand, &self.capacity);
+            |limit: &Option<Bound>| limit.as_ref()?.first_exceeded(&nothing, demand, &self.capacity);
         for (id, queue) in self.layout.ancestry(leaf) {
             if let Some(resource) = exceeded(&queue.limit) {
                 return Err(Refusal::QueueLimit { queue: id, resource });

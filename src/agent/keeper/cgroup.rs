@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use ohm_cellstate::{AttemptId, Bytes};
 
@@ -37,6 +38,12 @@ impl Cgroups {
             _ = fs::write(base.join(OWN_LEAF).join("cgroup.procs"), pid);
         }
         fs::write(base.join("cgroup.subtree_control"), "+memory")?;
+        for entry in fs::read_dir(&base)? {
+            let cgroup = entry?.path();
+            if is_abandoned(&cgroup) {
+                Cgroup(cgroup).kill();
+            }
+        }
         Ok(Some(Self { base }))
     }
 
@@ -50,6 +57,15 @@ impl Cgroups {
         _ = fs::write(cgroup.0.join("memory.swap.max"), "0");
         Ok(cgroup)
     }
+}
+
+/// Whether it is the cgroup of a task whose keeper has died.
+fn is_abandoned(cgroup: &Path) -> bool {
+    let keeper = cgroup
+        .file_name()
+        .and_then(|name| name.to_str()?.strip_prefix("task-")?.split('-').next()?.parse::<u32>().ok());
+    // A dead keeper that has not been reaped still has its folder in /proc, but no program.
+    keeper.is_some_and(|pid| pid == std::process::id() || fs::read_link(format!("/proc/{pid}/exe")).is_err())
 }
 
 /// systemd marks what it delegates. Being able to write is no proof, since root can write anywhere.
@@ -69,9 +85,23 @@ impl Cgroup {
         File::options().write(true).open(self.0.join("cgroup.procs"))
     }
 
+    /// `oom_kill` alone also counts kills for a limit further up, which are no fault of the task.
     pub fn ran_out_of_memory(&self) -> bool {
-        let events = fs::read_to_string(self.0.join("memory.events")).unwrap_or_default();
-        events.lines().any(|line| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0"))
+        ["oom", "oom_kill"].iter().all(|event| self.is_nonzero("memory.events", event))
+    }
+
+    fn kill(self) {
+        // Linux has this file from 5.14.
+        if fs::write(self.0.join("cgroup.kill"), "1").is_ok() {
+            for _ in (0..100).take_while(|_| self.is_nonzero("cgroup.events", "populated")) {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        }
+    }
+
+    fn is_nonzero(&self, file: &str, key: &str) -> bool {
+        let counts = fs::read_to_string(self.0.join(file)).unwrap_or_default();
+        counts.lines().filter_map(|line| line.split_once(' ')).any(|(own, count)| own == key && count != "0")
     }
 }
 

@@ -11,7 +11,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use ohm_cellstate::{Bytes, Span};
-use rustix::process::{Pid, Resource, Rlimit};
+use rustix::process::{Pid, Resource, Rlimit, WaitOptions};
 
 const CHILD_STACK_BYTES: usize = 64 << 10;
 
@@ -153,7 +153,6 @@ impl Spawner {
         Ok(Self { stack: vec![0; CHILD_STACK_BYTES / size_of::<u128>()], open_files })
     }
 
-    /// After a failure the child has exited, and is reaped like any other.
     pub fn spawn(&mut self, exec: &Exec<'_>) -> Result<Pid, (Step, io::Error)> {
         let pointers = |strings: &[CString]| {
             strings.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect()
@@ -173,8 +172,12 @@ impl Spawner {
         let pid = unsafe {
             libc::clone(run_child, self.stack.as_mut_ptr_range().end.cast(), flags, (&raw mut child).cast())
         };
-        let pid = check(pid).map_err(|error| (Step::Prepare, error))?;
-        child.failure.map_or_else(|| Ok(Pid::from_raw(pid).expect("a child's id is positive")), Err)
+        let pid = Pid::from_raw(check(pid).map_err(|error| (Step::Prepare, error))?)
+            .expect("a child's id is positive");
+        let Some(failure) = child.failure else { return Ok(pid) };
+        // It lets this thread go on a moment before it has left its cgroup, which could not be removed yet.
+        _ = rustix::process::waitpid(Some(pid), WaitOptions::empty());
+        Err(failure)
     }
 }
 

@@ -1,5 +1,7 @@
 //! Nodes, queues, schedulers and conflicts.
 
+use std::sync::Arc;
+
 use axum::Json;
 use axum::extract::State;
 use ohm_cellstate::{NodeId, Rejected, Span};
@@ -9,6 +11,7 @@ use super::Shared;
 use super::problem::{InPath, InQuery};
 use crate::api::{ConflictView, NodeAction, NodeView, Problem, QueueView, SchedulerView};
 use crate::protocol::ToAgent;
+use crate::server::links::Link;
 use crate::server::recorder::{Durable, Editor};
 use crate::server::views::node_view;
 
@@ -56,9 +59,10 @@ pub async fn act_on_node(
             Ok((node, dismissed))
         })?)
     };
-    let answer = |(node, dismissed): (NodeId, Option<std::sync::Arc<crate::server::links::Link>>),
-                  durable: &mut Durable<'_>| {
-        dismissed.inspect(|link| link.send([ToAgent::Dismissed]));
+    let answer = |(node, dismissed): (NodeId, Option<Arc<Link>>), durable: &mut Durable<'_>| {
+        if let Some(link) = dismissed {
+            link.send([ToAgent::Dismissed]);
+        }
         Ok(node_view(durable, node))
     };
     app.recorder.change(edit, answer).await.map(Json)
