@@ -103,9 +103,25 @@ impl Amounts {
         self.cpu.0 = self.cpu.0.saturating_add(other.cpu.0.saturating_mul(times));
         self.memory.0 = self.memory.0.saturating_add(other.memory.0.saturating_mul(times));
         self.gpu.0 = self.gpu.0.saturating_add(other.gpu.0.saturating_mul(times));
-        for (name, count) in &other.named {
-            self.add_named(name, count.saturating_mul(times));
+        if !other.named.is_empty() {
+            self.add_all_named(other, times);
         }
+    }
+
+    /// [`Amounts::add`] for one task or node, where the limits rule out an overflow. `sign` is 1 or -1.
+    #[inline(always)]
+    pub(crate) fn add_one(&mut self, other: &Self, sign: i64) {
+        self.cpu.0 += sign * other.cpu.0;
+        self.memory.0 += sign * other.memory.0;
+        self.gpu.0 += sign * other.gpu.0;
+        if !other.named.is_empty() {
+            self.add_all_named(other, sign);
+        }
+    }
+
+    #[cold]
+    fn add_all_named(&mut self, other: &Self, times: i64) {
+        other.named.iter().for_each(|(name, count)| self.add_named(name, count.saturating_mul(times)));
     }
 
     pub fn times(&self, times: i64) -> Self {

@@ -1,150 +1,15 @@
-//! A scheduler's waiting work, in lines of tasks that are alike.
-//!
-//! If the first task of a line cannot start, neither can the rest. A round so costs as much as there are lines,
-//! however many jobs wait in them.
+//! A scheduler's waiting work: its jobs' stages, sorted into lines, and each user's lines in order.
 
-use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use ohm_cellstate::{
-    AccountId, Amounts, Job, JobId, Ledger, QueueId, Refusal, ShapeId, Share, Span, StageId, StageIndex,
-    State, Time,
-};
+use ohm_cellstate::{AccountId, Amounts, Bytes, Job, JobId, Ledger, Milli, StageId, StageIndex, State, Time};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use crate::line::{Kind, Likeness, Turn};
 use crate::placeable::must_start;
-
-/// A policy's order within a line; the lowest goes first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Rank {
-    pub priority: Reverse<i32>,
-    pub share: Share,
-}
-
-impl Rank {
-    pub fn by_priority(job: &Job) -> Self {
-        Self { priority: Reverse(job.priority), share: Share::default() }
-    }
-}
-
-/// Ranks a job, given what it uses, with what this round has drafted for it.
-pub type Ranking = fn(&Job, &Amounts, &Ledger) -> Rank;
-
-/// A stage's place in its line. Among equal ranks, the older job goes first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Position {
-    pub rank: Rank,
-    turn: Turn,
-    pub stage: StageId,
-}
-
-/// The job's id or, for a job sent to the tail, the newest id at the time and a count to break ties.
-type Turn = (JobId, u64);
-
-/// Why the tasks of a line do not start.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Wait {
-    NoRoom,
-    /// A queue's or a user's limit.
-    Limit(Refusal),
-    /// No node that takes work could hold it even if empty, or it alone is over a limit.
-    Unplaceable,
-    /// The policy lets nothing pass this job.
-    Behind(JobId),
-    /// The commit refused what the replica allows, so the line rests until the given time.
-    Refused(Refusal, Time),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct LineId(u32);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct Likeness {
-    account: AccountId,
-    shape: ShapeId,
-    time_limit: Option<Span>,
-    kind: Kind,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Kind {
-    Tasks,
-    Gangs {
-        size: u32,
-    },
-    /// A stage with a hold, or a gang of several shapes, is like no other.
-    Alone(StageId),
-}
-
-#[derive(Debug)]
-pub struct Line {
-    likeness: Likeness,
-    queue: QueueId,
-    positions: BTreeSet<Position>,
-    /// Stages that belong to it, even if this round has drafted all their tasks.
-    members: usize,
-    pub(crate) wait: Option<Wait>,
-    pub(crate) is_open: bool,
-    /// When it formed, or last started a task.
-    pub(crate) last_progress: Time,
-    /// The cell has refused it a hold since the last sweep.
-    pub(crate) is_unholdable: bool,
-    /// The state of the nodes for which `Wait::Unplaceable` was last decided, and the answer.
-    pub(crate) placeable: Option<(u64, bool)>,
-}
-
-impl Line {
-    pub fn queue(&self) -> QueueId {
-        self.queue
-    }
-
-    pub fn account(&self) -> AccountId {
-        self.likeness.account
-    }
-
-    pub fn shape(&self) -> ShapeId {
-        self.likeness.shape
-    }
-
-    pub fn time_limit(&self) -> Option<Span> {
-        self.likeness.time_limit
-    }
-
-    #[inline]
-    pub fn head(&self) -> Option<Position> {
-        self.positions.first().copied()
-    }
-
-    /// How many stages wait in it.
-    pub fn len(&self) -> usize {
-        self.positions.len()
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.positions.is_empty()
-    }
-
-    /// Whether it is worth trying to place its head.
-    #[inline]
-    pub fn is_open(&self) -> bool {
-        self.is_open && !self.is_empty()
-    }
-
-    /// Whether it waits for something that other jobs could take from it.
-    pub fn is_blocked(&self) -> bool {
-        matches!(self.wait, Some(Wait::NoRoom | Wait::Limit(_) | Wait::Behind(_)))
-    }
-
-    /// Whether only its own user's jobs compete for what it waits for.
-    pub fn is_at_user_limit(&self) -> bool {
-        matches!(self.wait, Some(Wait::Limit(Refusal::UserLimit { .. })))
-    }
-
-    pub(crate) fn close(&mut self, wait: Wait) {
-        (self.wait, self.is_open) = (Some(wait), false);
-    }
-}
+use crate::walk::UserLines;
+use crate::{Line, LineId, Position, Ranking};
 
 #[derive(Clone, Copy, Debug)]
 struct Entry {
@@ -171,6 +36,11 @@ pub(crate) struct Backlog {
     lines: Vec<Option<Line>>,
     vacant: Vec<LineId>,
     by_likeness: FxHashMap<Likeness, LineId>,
+    /// By account.
+    by_user: Vec<UserLines>,
+    waiting_users: BTreeSet<AccountId>,
+    /// For CPU, memory and GPU, how many lines ask for each amount.
+    demands: [BTreeMap<i64, usize>; 3],
     jobs: FxHashMap<JobId, Waiting>,
     stale: Vec<JobId>,
     demotions: u64,
@@ -178,20 +48,49 @@ pub(crate) struct Backlog {
 
 impl Backlog {
     pub fn of(state: &State, ranking: Ranking) -> Self {
-        let (lines, vacant, by_likeness, jobs, stale) = Default::default();
-        let mut backlog = Self { ranking, lines, vacant, by_likeness, jobs, stale, demotions: 0 };
+        let (lines, vacant, by_likeness, by_user, waiting_users, demands, jobs, stale) = Default::default();
+        let mut backlog = Self {
+            ranking,
+            lines,
+            vacant,
+            by_likeness,
+            by_user,
+            waiting_users,
+            demands,
+            jobs,
+            stale,
+            demotions: 0,
+        };
         let mut jobs: Vec<_> = state.jobs().map(|job| job.id).collect();
         jobs.sort_unstable();
         jobs.into_iter().for_each(|job| backlog.watch(job));
         backlog
     }
 
-    pub fn lines(&self) -> impl Iterator<Item = (LineId, &Line)> {
-        (0..).map(LineId).zip(&self.lines).filter_map(|(id, line)| Some((id, line.as_ref()?)))
+    pub fn users(&self) -> impl Iterator<Item = AccountId> {
+        self.waiting_users.iter().copied()
     }
 
-    pub fn lines_mut(&mut self) -> impl Iterator<Item = &mut Line> {
-        self.lines.iter_mut().flatten()
+    #[inline]
+    pub fn user(&self, user: AccountId) -> &UserLines {
+        &self.by_user[user.index()]
+    }
+
+    #[inline]
+    pub fn user_mut(&mut self, user: AccountId) -> &mut UserLines {
+        &mut self.by_user[user.index()]
+    }
+
+    /// The lines that the latest round has come to.
+    pub fn visited(&self) -> impl Iterator<Item = &Line> {
+        self.users().flat_map(|user| &self.user(user).visited).map(|line| self.line(*line))
+    }
+
+    /// Where this does not fit, no waiting task does.
+    pub fn least_demand(&self) -> Amounts {
+        let [cpu, memory, gpu] =
+            self.demands.each_ref().map(|amounts| amounts.keys().next().copied().unwrap_or(0));
+        Amounts::new(Milli(cpu), Bytes(memory), Milli(gpu))
     }
 
     pub fn line_count(&self) -> usize {
@@ -284,11 +183,13 @@ impl Backlog {
                 }
             }
             // Only now, so that a line whose sole member stays keeps what it knows.
+            waiting.entries.iter().chain(&old).flatten().for_each(|entry| self.relist(entry.line));
             old.iter().flatten().for_each(|entry| self.leave(entry.line));
             if waiting.entries.iter().any(Option::is_some) {
                 self.jobs.insert(id, Waiting { is_stale: false, transaction: None, ..waiting });
             }
         }
+        self.waiting_users.iter().for_each(|user| self.by_user[user.index()].begin_walk());
     }
 
     fn enter(
@@ -316,41 +217,54 @@ impl Backlog {
         let line = self.by_likeness.get(&likeness).copied().unwrap_or_else(|| {
             // Gaining a hold must not make a starving stage look new, or it would lose the hold again.
             let last_progress = was_in.filter(|_| is_held).map_or(now, |line| self.line(line).last_progress);
-            self.open_line(likeness, job.queue, last_progress)
+            self.open_line(Line::new(likeness, job.queue, &stage.spec.shape.demand, last_progress))
         });
-
+        self.user_mut(job.account).stages += 1;
         self.line_mut(line).positions.insert(position);
         self.line_mut(line).members += 1;
         Entry { line, position, ready, drafted: 0 }
     }
 
-    fn open_line(&mut self, likeness: Likeness, queue: QueueId, last_progress: Time) -> LineId {
+    fn open_line(&mut self, line: Line) -> LineId {
         let id = self.vacant.pop().unwrap_or(LineId(self.lines.len() as u32));
         self.lines.resize_with(self.lines.len().max(id.0 as usize + 1), || None);
-        self.lines[id.0 as usize] = Some(Line {
-            likeness,
-            queue,
-            positions: BTreeSet::new(),
-            members: 0,
-            wait: None,
-            is_open: true,
-            last_progress,
-            is_unholdable: false,
-            placeable: None,
-        });
-        self.by_likeness.insert(likeness, id);
+        self.by_user.resize_with(self.by_user.len().max(line.account().index() + 1), UserLines::default);
+        self.waiting_users.insert(line.account());
+        self.by_likeness.insert(line.likeness, id);
+        self.demands
+            .iter_mut()
+            .zip(line.demand)
+            .for_each(|(amounts, amount)| *amounts.entry(amount).or_default() += 1);
+        self.lines[id.0 as usize] = Some(line);
         id
     }
 
-    fn leave(&mut self, id: LineId) {
-        self.line_mut(id).members -= 1;
-        if let Some(line) = self.lines[id.0 as usize].take_if(|line| line.members == 0) {
-            self.by_likeness.remove(&line.likeness);
-            self.vacant.push(id);
+    /// Moves a line to where its present head puts it among its user's.
+    fn relist(&mut self, id: LineId) {
+        let line = self.line_mut(id);
+        let (user, head) = (line.account(), line.head());
+        let listed = std::mem::replace(&mut line.listed, head);
+        if listed != head {
+            let heads = &mut self.user_mut(user).heads;
+            listed.iter().for_each(|listed| _ = heads.remove(&(*listed, id)));
+            heads.extend(head.map(|head| (head, id)));
         }
-        if self.by_likeness.is_empty() {
-            self.lines.clear();
-            self.vacant.clear();
+    }
+
+    fn leave(&mut self, id: LineId) {
+        let user = self.line(id).account();
+        self.line_mut(id).members -= 1;
+        self.user_mut(user).stages -= 1;
+        if self.user(user).stages == 0 {
+            self.waiting_users.remove(&user);
+        }
+        let Some(line) = self.lines[id.0 as usize].take_if(|line| line.members == 0) else { return };
+        self.by_likeness.remove(&line.likeness);
+        self.vacant.push(id);
+        for (amounts, amount) in self.demands.iter_mut().zip(line.demand) {
+            if *amounts.entry(amount).and_modify(|lines| *lines -= 1).or_default() == 0 {
+                amounts.remove(&amount);
+            }
         }
     }
 

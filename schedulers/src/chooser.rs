@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use ohm_cellstate::{Ask, BLOCK, Charge, NodeId, Room, ShapeId, nodes_in};
+use ohm_cellstate::{Amounts, Ask, BLOCK, Charge, NodeId, Room, ShapeId, nodes_in};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use smallvec::SmallVec;
@@ -51,6 +51,8 @@ pub(crate) struct Chooser {
     /// What one unit of free CPU, memory and GPU adds to a node's emptiness.
     weights: [f32; 3],
     cursor: usize,
+    /// Where [`Chooser::has_room_for`] last found some.
+    roomy_block: usize,
 }
 
 impl Chooser {
@@ -67,6 +69,7 @@ impl Chooser {
             node_epoch: 1,
             weights: [0.0; 3],
             cursor: 0,
+            roomy_block: 0,
         }
     }
 
@@ -110,6 +113,14 @@ impl Chooser {
     pub fn may_fit(&mut self, room: &Room, shape: ShapeId) -> bool {
         let mut search = self.search(room, shape);
         search.next_block(0..room.node_slots()).is_some()
+    }
+
+    /// Whether any node that takes work has these amounts free.
+    pub fn has_room_for(&mut self, room: &Room, amounts: &Amounts) -> bool {
+        let mut blocks = (self.roomy_block..room.blocks()).chain(0..self.roomy_block);
+        let found = blocks.find(|block| room.fitting(amounts, *block) != 0);
+        self.roomy_block = found.unwrap_or(0);
+        found.is_some()
     }
 
     #[inline]
@@ -334,7 +345,7 @@ impl Search<'_> {
                 .filter(|node| test(*node))
                 .fold(0, |mask, node| mask | 1 << (node.index() % BLOCK))
         };
-        let mut mask = room.fitting(shape, block);
+        let mut mask = room.fitting(&room.shape(shape).demand, block);
         if mask != 0 && room.is_choosy(shape) {
             self.leads.eligible.resize(room.blocks(), None);
             let all = within(block, &(0..room.node_slots()));

@@ -7,8 +7,8 @@ use ohm_cellstate::{
 };
 use serde::{Deserialize, Serialize};
 
+use crate::Wait;
 use crate::placeable::{Obstacle, obstacle};
-use crate::{Line, Wait};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Explanation {
@@ -74,13 +74,13 @@ pub(crate) fn explain_wait(
     state: &State,
     job: &Job,
     index: StageIndex,
-    line: Option<&Line>,
+    wait: Option<&Wait>,
     now: Time,
 ) -> Explanation {
     if let Some(detail) = explain_unplaceable(state, job, index) {
         return Explanation { reason: Reason::Unplaceable, detail };
     }
-    let (reason, mut detail) = match line.and_then(|line| line.wait.as_ref()) {
+    let (reason, mut detail) = match wait {
         None => return Explanation::undecided(),
         Some(Wait::Behind(other)) if *other == job.id => {
             (Reason::Behind, "another of its stages must start first".into())

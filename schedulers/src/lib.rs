@@ -6,15 +6,17 @@
 mod backlog;
 mod chooser;
 mod explain;
+mod line;
 mod placeable;
 mod policy;
 pub mod pool;
 mod round;
 mod scheduler;
 mod settings;
+mod walk;
 
-pub use backlog::{Line, LineId, Position, Rank, Ranking, Wait};
 pub use explain::{Explanation, Reason, explain_unplaceable};
+pub use line::{Line, LineId, Position, Rank, Ranking, Wait};
 pub use policy::{Policy, PolicyName};
 pub use round::{Holding, Round};
 pub use scheduler::{Incidents, Scheduler, Seating, Update};

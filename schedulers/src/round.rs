@@ -1,7 +1,7 @@
 //! One round of decisions: what a policy sees, and the calls with which it builds a proposal.
 
 use ohm_cellstate::{
-    Claim, HoldRequest, Job, JobId, NodeId, NodeState, Pick, QueueId, Refusal, Replica, ShapeId, StageId,
+    Claim, HoldRequest, Job, NodeId, NodeState, Pick, QueueId, Refusal, Replica, ShapeId, StageId,
     StandingClaim, State, Time, Transaction,
 };
 use rustc_hash::FxHashSet;
@@ -54,6 +54,8 @@ pub struct Round<'a> {
     pub(crate) budget: usize,
     /// Every task is given room without a node, and becomes a standing claim.
     pub(crate) is_rehearsal: bool,
+    /// No node has room for even the smallest waiting task.
+    pub(crate) is_full: bool,
     /// Holds that are in force are asked for again, so that they do not lapse.
     pub(crate) renews_holds: bool,
     pub(crate) plan: Plan,
@@ -68,10 +70,6 @@ impl Round<'_> {
 
     pub fn now(&self) -> Time {
         self.now
-    }
-
-    pub fn lines(&self) -> impl Iterator<Item = (LineId, &Line)> {
-        self.backlog.lines()
     }
 
     #[inline]
@@ -114,25 +112,6 @@ impl Round<'_> {
         drafted as u32
     }
 
-    /// Opens the lines that wait for room or a limit, and no others. Says whether there are any.
-    pub(crate) fn begin_rehearsal(&mut self, budget: usize) -> bool {
-        (self.is_rehearsal, self.budget) = (true, budget);
-        for line in self.backlog.lines_mut() {
-            line.is_open = matches!(line.wait, Some(Wait::NoRoom | Wait::Limit(_)));
-        }
-        self.lines().any(|(_, line)| line.is_open())
-    }
-
-    /// Closes a line for this round because the policy lets nothing pass `job`.
-    pub fn defer(&mut self, line: LineId, job: JobId) {
-        let line = self.backlog.line_mut(line);
-        if self.is_rehearsal {
-            line.is_open = false;
-        } else if line.wait != Some(Wait::Unplaceable) {
-            line.close(Wait::Behind(job));
-        }
-    }
-
     /// Whether the line's first job has a hold that this round has not used up.
     pub fn is_held(&self, line: LineId) -> bool {
         let is_held = |stage| self.state().room().hold(stage).is_some() && !self.backlog.has_drafted(stage);
@@ -154,7 +133,7 @@ impl Round<'_> {
     fn want_hold(&mut self, line: LineId) {
         let Some(stage) = self.line(line).head().map(|head| head.stage) else { return };
         if self.plan.holds.contains(&stage)
-            || self.line(line).is_unholdable
+            || self.now < self.line(line).unholdable_until
             || self.plan.holds.len() >= HOLDS_PER_THREAD
         {
             return;
@@ -218,13 +197,15 @@ impl Round<'_> {
     fn rehearse(&mut self, line: LineId, stage: StageId, tasks: u32) -> Result<(), Wait> {
         // Whatever the policy, the line that it would serve first in each queue is not passed over for ever.
         let blocked = self.backlog.line(line);
-        if !blocked.is_unholdable
+        if blocked.unholdable_until <= self.now
             && self.plan.rehearsed.insert(blocked.queue())
             && blocked.last_progress + PATIENCE <= self.now
         {
             self.want_hold(line);
         }
         if self.job(stage).gang {
+            // It can have no standing claim, but it has had its turn.
+            self.budget -= 1;
             return Err(Wait::NoRoom);
         }
         let ask = self.job(stage).ask(stage.stage, self.now);
@@ -265,7 +246,7 @@ impl Round<'_> {
         }
     }
 
-    fn park(&mut self, id: LineId, stage: StageId, wait: Wait) {
+    pub(crate) fn park(&mut self, id: LineId, stage: StageId, wait: Wait) {
         let (state, epoch) = (self.replica.state(), self.chooser.node_epoch());
         let line = self.backlog.line_mut(id);
         let is_placeable = match line.placeable {

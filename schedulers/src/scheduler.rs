@@ -65,6 +65,8 @@ pub struct Scheduler {
     holds: Vec<StageId>,
     is_contended: bool,
     has_news: bool,
+    /// The last round left nothing that time alone would let start.
+    is_settled: bool,
     next_sweep: Time,
     /// After a panic, when to try the policy again.
     resting_until: Option<Time>,
@@ -90,6 +92,7 @@ impl Scheduler {
             holds: Vec::new(),
             is_contended: false,
             has_news: true,
+            is_settled: false,
             next_sweep: cell.now() + SWEEP_EVERY,
             resting_until: None,
             incidents: Incidents::default(),
@@ -167,6 +170,7 @@ impl Scheduler {
             && catch_unwind(AssertUnwindSafe(|| self.plan(now, &mut proposal))).is_err()
         {
             self.incidents.panics += 1;
+            self.is_settled = false;
             self.resting_until = Some(now + REST);
             self.forget();
             proposal.transactions.clear();
@@ -180,25 +184,24 @@ impl Scheduler {
         self.backlog.refresh(self.replica.state(), now);
         self.shunned.retain(|shunned| now < shunned.until);
         let is_sweep = now >= self.next_sweep;
-        let is_parked = |(_, line): (_, &Line)| matches!(line.wait, Some(Wait::NoRoom | Wait::Limit(_)));
-        let expects_nothing = is_sweep && !self.has_news && self.backlog.lines().all(is_parked);
+        let expects_nothing = is_sweep && !self.has_news && self.is_settled;
         if is_sweep {
             self.next_sweep = now + SWEEP_EVERY;
             self.chooser.note_nodes_changed();
-            self.backlog.lines_mut().for_each(|line| line.is_unholdable = false);
         }
         self.chooser.refresh(self.replica.state().room());
-        self.reopen_lines(now);
 
+        // Every round looks at every user, so one with many does more, to spread that cost.
+        let budget = TASKS_PER_ROUND.max(self.backlog.users().count());
         let mut round = Round {
-            // Every round looks at every line, so one with many lines does more, to spread that cost.
-            budget: TASKS_PER_ROUND.max(self.backlog.line_count()),
+            budget,
             replica: &mut self.replica,
             backlog: &mut self.backlog,
             chooser: &mut self.chooser,
             shunned: &self.shunned,
             now,
             is_rehearsal: false,
+            is_full: false,
             renews_holds: is_sweep,
             plan: Plan::default(),
         };
@@ -215,6 +218,8 @@ impl Scheduler {
         if expects_nothing {
             self.incidents.swept += drafted as u64;
         }
+        let is_resting = |line: &Line| matches!(line.wait, Some(Wait::Refused(..)));
+        self.is_settled = transactions.is_empty() && !self.backlog.visited().any(is_resting);
         proposal.transactions = transactions;
         if self.seating.spec.avoid_conflicts {
             proposal.standing = standing;
@@ -241,22 +246,6 @@ impl Scheduler {
         released
     }
 
-    /// Opens the lines whose reason to wait may have gone.
-    fn reopen_lines(&mut self, now: Time) {
-        let (state, chooser) = (self.replica.state(), &mut self.chooser);
-        for line in self.backlog.lines_mut() {
-            let is_judged = line.placeable.is_some_and(|(epoch, _)| epoch == chooser.node_epoch());
-            let still_waits = match line.wait {
-                Some(Wait::NoRoom) => is_judged && !chooser.may_fit(state.room(), line.shape()),
-                Some(Wait::Unplaceable) => is_judged,
-                Some(Wait::Refused(_, until)) => now < until,
-                Some(Wait::Limit(_) | Wait::Behind(_)) | None => false,
-            };
-            line.wait.take_if(|_| !still_waits);
-            line.is_open = !still_waits;
-        }
-    }
-
     fn add_fallbacks(&mut self, transactions: &mut [Transaction]) {
         let state = self.replica.state();
         let mut by_shape = FxHashMap::default();
@@ -278,11 +267,12 @@ impl Scheduler {
         self.has_news |= receipt.is_contended && !self.is_contended;
         self.is_contended = receipt.is_contended;
         for (transaction, verdict) in proposal.transactions.iter().zip(&receipt.verdicts) {
-            if let Some(hold) = transaction.hold.as_ref().filter(|_| verdict.hold_refusal.is_some())
+            if let Some(hold) = &transaction.hold
+                && verdict.hold_refusal.as_ref().is_some_and(|refusal| *refusal != Refusal::TaskGone)
                 && let Some(line) =
                     self.backlog.line_of(StageId { job: transaction.job, stage: hold.stage }, false)
             {
-                self.backlog.line_mut(line).is_unholdable = verdict.hold_refusal != Some(Refusal::TaskGone);
+                self.backlog.line_mut(line).unholdable_until = now + SWEEP_EVERY;
             }
             if verdict.result == TransactionResult::Committed {
                 continue;
@@ -315,7 +305,10 @@ impl Scheduler {
         let Some(job) = state.job(stage.job).filter(|job| job.ready_tasks(stage.stage) > 0) else { return };
         let ask = job.ask(stage.stage, now);
         let is_allowed = state.room().within_limits(&ask).is_ok() && state.room().admits(&ask, node).is_ok();
-        if !is_allowed || loss.refusal == Refusal::Stale {
+        // Whether a hold binds depends on the queues' shares, which the rest of the same commit may have moved.
+        if !is_allowed
+            || matches!(loss.refusal, Refusal::Stale | Refusal::Held { .. } | Refusal::HeadroomHeld { .. })
+        {
             return;
         }
         self.incidents.disagreements += 1;
@@ -344,7 +337,7 @@ impl Scheduler {
             Some(Wait::Refused(_, until)) => until,
             _ => Some(line.last_progress + PATIENCE).filter(|starves| *starves > now).unwrap_or(Time::NEVER),
         };
-        let earliest = self.backlog.lines().map(|(_, line)| due(line).min(self.next_sweep)).min();
+        let earliest = self.backlog.visited().map(|line| due(line).min(self.next_sweep)).min();
         self.resting_until.or(earliest)
     }
 
@@ -362,8 +355,16 @@ impl Scheduler {
             );
             return Some(Explanation { reason: Reason::PolicyFailed, detail });
         }
-        let line = self.backlog.line_of(stage, job.gang).map(|line| self.backlog.line(line));
-        Some(explain_wait(self.state(), job, stage.stage, line, now))
+        let wait = self.backlog.line_of(stage, job.gang).and_then(|line| {
+            let lines = self.backlog.user(job.account);
+            self.backlog
+                .line(line)
+                .wait
+                .as_ref()
+                .filter(|_| lines.visited.contains(&line))
+                .or(lines.rest.as_ref())
+        });
+        Some(explain_wait(self.state(), job, stage.stage, wait, now))
     }
 }
 

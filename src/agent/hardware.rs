@@ -5,9 +5,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use ohm_cellstate::{Amounts, Bytes, Count, Milli, Name, NodeSpec, Resource, Speeds};
-use sysinfo::{ProcessRefreshKind, ProcessesToUpdate};
 
-use super::keeper::PORTS;
+use super::keeper::{PORTS, lowest_memory_limit};
 use crate::flags::key_value;
 
 const SIMULATED_CPU: Milli = Milli::whole(4);
@@ -59,11 +58,11 @@ pub fn host_name() -> String {
 
 /// The machine's, or the lowest limit on the cgroups that this process is in.
 fn usable_memory() -> Result<u64> {
-    let (mut system, own) = (sysinfo::System::new()?, sysinfo::get_current_pid()?);
+    let mut system = sysinfo::System::new()?;
     system.refresh_memory();
-    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, ProcessRefreshKind::nothing());
-    let limits = system.process(own).and_then(sysinfo::Process::cgroup_limits);
-    Ok(limits.map_or(system.total_memory(), |limits| limits.total_memory))
+    // The library knows the limit at the root of a container, but not one on a service within it.
+    let total = system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory);
+    Ok(total.min(lowest_memory_limit().unwrap_or(u64::MAX)))
 }
 
 impl NodeArgs {

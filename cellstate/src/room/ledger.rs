@@ -149,11 +149,11 @@ impl Ledger {
     }
 
     #[inline]
-    pub(crate) fn charge(&mut self, account: AccountId, demand: &Amounts, times: i64) {
+    pub(crate) fn charge(&mut self, account: AccountId, demand: &Amounts, sign: i64) {
         let account = &mut self.accounts[account.index()];
-        account.used.add(demand, times);
+        account.used.add_one(demand, sign);
         for (id, _) in self.layout.ancestry(account.queue) {
-            self.used[id.index()].add(demand, times);
+            self.used[id.index()].add_one(demand, sign);
         }
     }
 }

@@ -129,8 +129,8 @@ impl Room {
 
     /// The nodes of a block that take work and have the amounts free: the vector part of [`Room::fits`].
     #[inline]
-    pub fn fitting(&self, shape: ShapeId, block: usize) -> u64 {
-        self.columns.fitting(&self.shape(shape).demand, block)
+    pub fn fitting(&self, demand: &Amounts, block: usize) -> u64 {
+        self.columns.fitting(demand, block)
     }
 
     /// Whether [`Room::eligible`] can fail for this shape.

@@ -128,7 +128,7 @@ proptest! {
         let spec = JobSpec::new("a".into(), StageSpec::new(1, amounts(&text(cpu, memory, gpu, licences)).into()));
         let job = f.cell.submit(&"ann".into(), vec![spec], &Archive::new()).unwrap()[0];
         let (room, shape) = (f.state().room(), f.job(job).stages[0].shape);
-        let by_vector: Vec<_> = (0..room.blocks()).flat_map(|block| nodes_in(block, room.fitting(shape, block))).collect();
+        let by_vector: Vec<_> = (0..room.blocks()).flat_map(|block| nodes_in(block, room.fitting(&room.shape(shape).demand, block))).collect();
         let by_scalar: Vec<_> = room.nodes().map(|(id, _)| id).filter(|node| room.fits(shape, *node).is_ok()).collect();
         prop_assert_eq!(by_vector, by_scalar);
     }

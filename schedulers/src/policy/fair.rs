@@ -3,24 +3,22 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::collections::binary_heap::PeekMut;
 
 use ohm_cellstate::{AccountId, Milli, QueueId, Standing};
 
-use crate::{LineId, Policy, Position, Rank, Ranking, Round, SchedulerSpec};
+use crate::{Policy, Rank, Ranking, Round, SchedulerSpec};
 
 pub(super) fn build(_: &SchedulerSpec) -> Box<dyn Policy> {
     Box::<Fair>::default()
 }
 
-/// The contenders under one parent, the neediest on top.
-type Contest<Key, Id> = BinaryHeap<Reverse<(Key, Id)>>;
+/// The contenders under one queue, the neediest on top.
+type Contest = BinaryHeap<Reverse<(Standing, Child)>>;
 
 /// Empty between rounds; kept only to reuse the memory.
 #[derive(Default)]
 struct Fair {
-    children: Vec<Contest<Standing, Child>>,
-    lines: Vec<Contest<Position, LineId>>,
+    children: Vec<Contest>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -52,7 +50,7 @@ impl Policy for Fair {
     fn decide(&mut self, round: &mut Round<'_>) {
         // Taken out meanwhile, so that a panic leaves nothing of this round behind.
         let mut contests = std::mem::take(self);
-        contests.enter_lines(round);
+        contests.enter_users(round);
         while !round.is_spent() && contests.serve_queue(round, QueueId::ROOT, true) {}
         contests.clear(QueueId::ROOT);
         *self = contests;
@@ -60,15 +58,12 @@ impl Policy for Fair {
 }
 
 impl Fair {
-    fn enter_lines(&mut self, round: &Round<'_>) {
-        let layout = round.state().layout();
+    fn enter_users(&mut self, round: &Round<'_>) {
+        let (layout, ledger) = (round.state().layout(), round.state().room().ledger());
         self.children.resize_with(layout.queue_slots(), Contest::new);
-        self.lines.resize_with(round.state().room().ledger().accounts().len(), Contest::new);
-        for (id, line) in round.lines().filter(|(_, line)| line.is_open()) {
-            let contest = &mut self.lines[line.account().index()];
-            let mut newcomer = contest.is_empty().then_some(Child::User(line.account()));
-            contest.extend(line.head().map(|head| Reverse((head, id))));
-            for (parent, _) in layout.ancestry(line.queue()) {
+        for user in round.users() {
+            let mut newcomer = Some(Child::User(user));
+            for (parent, _) in layout.ancestry(ledger.account(user).queue) {
                 let Some(child) = newcomer else { break };
                 let contest = &mut self.children[parent.index()];
                 newcomer = contest.is_empty().then_some(Child::Queue(parent));
@@ -84,7 +79,7 @@ impl Fair {
         let has_rival = contest.len() > 1;
         let wants_more = match child {
             Child::Queue(child) => self.serve_queue(round, child, is_alone && !has_rival),
-            Child::User(user) => self.serve_user(round, user, is_alone && !has_rival),
+            Child::User(user) => serve_user(round, user, is_alone && !has_rival),
         };
         let contest = &mut self.children[queue.index()];
         if !wants_more {
@@ -95,28 +90,23 @@ impl Fair {
         !contest.is_empty()
     }
 
-    fn serve_user(&mut self, round: &mut Round<'_>, user: AccountId, is_alone: bool) -> bool {
-        let contest = &mut self.lines[user.index()];
-        let is_alone = is_alone && contest.len() == 1;
-        let Some(mut top) = contest.peek_mut() else { return false };
-        let id = top.0.1;
-        round.place(id, if is_alone && round.line(id).len() == 1 { u32::MAX } else { 1 });
-        match round.line(id).head().filter(|_| round.line(id).is_open()) {
-            Some(head) => {
-                top.0.0 = head;
-                drop(top);
-            }
-            None => _ = PeekMut::pop(top),
-        }
-        !contest.is_empty()
-    }
-
     fn clear(&mut self, queue: QueueId) {
         while let Some(Reverse((_, child))) = self.children[queue.index()].pop() {
-            match child {
-                Child::Queue(child) => self.clear(child),
-                Child::User(user) => self.lines[user.index()].clear(),
+            if let Child::Queue(child) = child {
+                self.clear(child);
             }
         }
     }
+}
+
+/// Says whether it had anything that could start.
+fn serve_user(round: &mut Round<'_>, user: AccountId, is_alone: bool) -> bool {
+    let (stages, _) = round.waiting(user);
+    while let Some((_, line)) = round.front(user).filter(|_| !round.is_spent()) {
+        if round.place(line, if is_alone && stages == 1 { u32::MAX } else { 1 }) > 0 {
+            return true;
+        }
+        round.pass(user);
+    }
+    false
 }

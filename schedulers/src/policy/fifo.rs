@@ -28,7 +28,8 @@ enum Followers {
 enum Behind {
     /// To start where its hold lets them.
     Backfill,
-    Wait(JobId),
+    /// To wait. In a rehearsal the head's own line goes on, until a job of another line is next.
+    Wait { job: JobId, except: Option<LineId> },
 }
 
 impl Policy for Fifo {
@@ -37,31 +38,40 @@ impl Policy for Fifo {
     }
 
     fn decide(&mut self, round: &mut Round<'_>) {
+        let front =
+            |round: &mut Round<'_>, user| round.front(user).map(|(head, line)| Reverse((head, line, user)));
         let mut order: BinaryHeap<_> =
-            round.lines().filter_map(|(id, line)| Some(Reverse((line.head()?, id)))).collect();
+            round.users().into_iter().filter_map(|user| front(round, user)).collect();
         let mut blocked = FxHashMap::<Followers, Behind>::default();
         let mut shortest_first = BinaryHeap::<Reverse<(Span, Position, LineId)>>::new();
-        while let Some(Reverse((head, id))) = order.pop().filter(|_| !round.is_spent()) {
+        while let Some(Reverse((head, id, user))) = order.pop().filter(|_| !round.is_spent()) {
             let line = round.line(id);
-            let (user, queue) = (Followers::User(line.account()), Followers::Queue(line.queue()));
-            let must_wait = |behind: &&Behind| matches!(behind, Behind::Wait(_));
-            match [user, queue].iter().filter_map(|followers| blocked.get(followers)).max_by_key(must_wait) {
-                Some(Behind::Wait(job)) => round.defer(id, *job),
-                Some(Behind::Backfill) if self.backfill == Backfill::ShortestFirst => {
+            let groups = [Followers::User(user), Followers::Queue(line.queue())];
+            let strictest = groups.into_iter().filter_map(|group| Some((group, *blocked.get(&group)?)));
+            match strictest.max_by_key(|(_, behind)| matches!(behind, Behind::Wait { .. })) {
+                Some((group, Behind::Wait { job, except })) if except != Some(id) => {
+                    blocked.insert(group, Behind::Wait { job, except: None });
+                    round.defer(user, job);
+                }
+                Some((_, Behind::Backfill)) if self.backfill == Backfill::ShortestFirst => {
                     shortest_first.push(Reverse((line.time_limit().unwrap_or(Span(i64::MAX)), head, id)));
+                    round.pass(user);
                 }
-                _ if line.is_open() => {
-                    round.place(id, u32::MAX);
-                    order.extend(round.line(id).head().map(|head| Reverse((head, id))));
+                behind => {
+                    if behind.is_none() && line.is_blocked() {
+                        let group = groups[usize::from(!line.is_at_user_limit())];
+                        let has_followers =
+                            !order.is_empty() || round.waiting(user).1 > 1 || round.is_held(id);
+                        blocked.extend(
+                            self.block(round, id, head.stage.job, has_followers)
+                                .map(|behind| (group, behind)),
+                        );
+                    }
+                    // A line that closes now comes round again, as a blocked one.
+                    if round.line(id).is_open() { _ = round.place(id, u32::MAX) } else { round.pass(user) }
                 }
-                None if line.is_blocked() => {
-                    let followers = if line.is_at_user_limit() { user } else { queue };
-                    let has_followers = !order.is_empty() || round.is_held(id);
-                    let behind = self.block(round, id, head.stage.job, has_followers);
-                    blocked.extend(behind.map(|behind| (followers, behind)));
-                }
-                _ => {}
             }
+            order.extend(front(round, user));
         }
         while let Some(Reverse((limit, _, id))) = shortest_first.pop() {
             if round.place(id, u32::MAX) > 0 {
@@ -73,13 +83,14 @@ impl Policy for Fifo {
 
 impl Fifo {
     fn block(&self, round: &mut Round<'_>, line: LineId, job: JobId, has_followers: bool) -> Option<Behind> {
+        let wait = Behind::Wait { job, except: Some(line) };
         // Jobs in the head's own line need what it needs, so they cannot overtake it.
         if self.backfill == Backfill::None || !has_followers {
-            return Some(Behind::Wait(job));
+            return Some(wait);
         }
         match round.hold(line) {
             Holding::InForce => Some(Behind::Backfill),
-            Holding::Requested => Some(Behind::Wait(job)),
+            Holding::Requested => Some(wait),
             Holding::Impossible => None,
         }
     }

@@ -16,7 +16,7 @@ pub trait Policy: Send {
     /// How jobs are ordered within each line.
     fn ranking(&self) -> Ranking;
 
-    /// Places tasks from the round's open lines until it is spent or none is open.
+    /// Places tasks from the users' [front lines](Round::front) until the round is spent or none is left.
     ///
     /// It is called a second time, as a rehearsal, to learn which blocked tasks it would place next.
     fn decide(&mut self, round: &mut Round<'_>);

@@ -15,6 +15,17 @@ pub fn lineup(schedulers: &[&str], queues: &[&str]) -> Lineup {
     .unwrap()
 }
 
+/// The simplest policy.
+pub fn place_everything(round: &mut Round<'_>) {
+    for user in round.users() {
+        while let Some((_, line)) = round.front(user).filter(|_| !round.is_spent()) {
+            if round.place(line, u32::MAX) == 0 {
+                round.pass(user);
+            }
+        }
+    }
+}
+
 pub struct Driver {
     fixture: Fixture,
     pub schedulers: Vec<Scheduler>,

@@ -266,3 +266,44 @@ fn why_tells_each_node_s_own_reason() {
         too little free cpu on 2 nodes (the closest, n1, lacks 1); too little free memory (n2 lacks 1Gi)";
     assert_eq!(d.why(job), (Reason::NoRoom, expected.into()));
 }
+
+#[test]
+fn jobs_of_many_shapes_start_in_order_and_each_knows_why_it_waits() {
+    for policy in [FAIR, FIFO] {
+        for (limit, reason) in [("100%", Reason::NoRoom), ("25%", Reason::Limit)] {
+            let capacity = if reason == Reason::Limit { "cpu=8 memory=99Gi" } else { "cpu=2 memory=99Gi" };
+            let mut d = Driver::single(policy, &[&format!("name = 'q', limit = '{limit}'")], &[capacity]);
+            let huge = d.submit("queue = 'q', cpu = 64");
+            let jobs: [_; 60] = std::array::from_fn(|job| {
+                d.submit(&format!("queue = 'q', estimate = 1, memory = '{}Mi'", job + 1))
+            });
+            for pair in 0..29 {
+                d.tick();
+                assert_eq!(
+                    d.running(jobs),
+                    std::array::from_fn(|job| u64::from(job / 2 == pair)),
+                    "{policy} {limit}"
+                );
+                assert_eq!(
+                    [d.why(huge).0, d.why(jobs[59]).0],
+                    [Reason::Unplaceable, reason],
+                    "{policy} {limit}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_standing_claim_does_not_let_a_job_pass_a_head_that_blocks_it() {
+    let schedulers = [
+        "name = 'x', policy = 'fifo', queues = ['default'], backfill = 'none'",
+        "name = 'y', policy = 'fair', queues = ['y']",
+    ];
+    let mut d = Driver::new(&schedulers, &[], &["cpu=4"]);
+    d.run("queue = 'y', cpu = 3");
+    d.run("queue = 'y', estimate = 1");
+    let jobs = [d.submit("cpu = 2"), d.submit("cpu = 1"), d.run("queue = 'y', cpu = 4")];
+    d.tick();
+    assert_eq!(d.running(jobs), [0, 0, 0]);
+}

@@ -146,9 +146,7 @@ fn a_panic_in_a_policy_costs_one_round() {
             |job, _, _| Rank::by_priority(job)
         }
         fn decide(&mut self, round: &mut Round<'_>) {
-            Vec::from_iter(round.lines().map(|(id, _)| id))
-                .into_iter()
-                .for_each(|line| _ = round.place(line, u32::MAX));
+            place_everything(round);
             assert!(
                 HAS_PANICKED.swap(true, Ordering::Relaxed),
                 "a fault in the policy, after it has drafted"
@@ -188,7 +186,7 @@ fn nothing_is_left_to_the_sweep_and_every_job_finishes() {
         "max_per_node = 1",
         "time_limit = 30",
     ];
-    for seed in 0..12 {
+    for seed in 0..24 {
         let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(seed);
         let mut d = Driver::new(&[], &["name = 'fair', limit = '60%'"], &["cpu=4 memory=8Gi gpu=1"; 5]);
         for _ in 0..60 {
@@ -205,9 +203,8 @@ fn nothing_is_left_to_the_sweep_and_every_job_finishes() {
         }
         (0..1500).take_while(|_| (d.tick(), d.state().jobs().len()).1 > 0).for_each(drop);
         assert_eq!(d.finished.len(), 60, "seed {seed}");
-        assert!(
-            d.schedulers.iter_mut().all(|scheduler| scheduler.take_incidents() == Incidents::default()),
-            "seed {seed}"
-        );
+        for scheduler in &mut d.schedulers {
+            assert_eq!(scheduler.take_incidents(), Incidents::default(), "seed {seed}");
+        }
     }
 }

@@ -11,7 +11,7 @@ use ohm_schedulers::pool::*;
 use ohm_schedulers::*;
 use rand::{RngExt, SeedableRng};
 
-use crate::driver::lineup;
+use crate::driver::{lineup, place_everything};
 use crate::fixture::*;
 
 /// Far below the period of the sweep, which would hide a missed wake-up.
@@ -70,9 +70,7 @@ impl Policy for Thinking {
     }
 
     fn decide(&mut self, round: &mut Round<'_>) {
-        for line in Vec::from_iter(round.lines().map(|(id, _)| id)) {
-            while round.place(line, u32::MAX) > 0 {}
-        }
+        place_everything(round);
         self.0();
     }
 }

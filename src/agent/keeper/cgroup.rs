@@ -11,6 +11,17 @@ const MOUNT: &str = "/sys/fs/cgroup";
 /// A cgroup that hands controllers down may hold no process itself, so ohm's own move to this child.
 const OWN_LEAF: &str = "ohm";
 
+fn own_cgroup() -> Option<PathBuf> {
+    let membership = fs::read_to_string("/proc/self/cgroup").ok()?;
+    Some(Path::new(MOUNT).join(membership.lines().find_map(|line| line.strip_prefix("0::/"))?))
+}
+
+/// Among this process's cgroup and those above it.
+pub fn lowest_memory_limit() -> Option<u64> {
+    let limit = |cgroup: &Path| fs::read_to_string(cgroup.join("memory.max")).ok()?.trim().parse().ok();
+    own_cgroup()?.ancestors().take_while(|cgroup| cgroup.starts_with(MOUNT)).filter_map(limit).min()
+}
+
 pub struct Cgroups {
     base: PathBuf,
 }
@@ -18,11 +29,7 @@ pub struct Cgroups {
 impl Cgroups {
     /// `None` unless the cgroup is ours to manage and has the memory controller.
     pub fn take_delegated() -> io::Result<Option<Self>> {
-        let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-        let Some(path) = membership.lines().find_map(|line| line.strip_prefix("0::/")) else {
-            return Ok(None);
-        };
-        let own = Path::new(MOUNT).join(path);
+        let Some(own) = own_cgroup() else { return Ok(None) };
         let base = own
             .parent()
             .filter(|_| own.ends_with(OWN_LEAF) && !is_delegated(&own))

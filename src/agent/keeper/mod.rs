@@ -24,6 +24,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::process::{Pid, PidfdFlags};
 use tokio_util::codec::{Decoder, Encoder, LengthDelimitedCodec};
 
+pub use self::cgroup::lowest_memory_limit;
 pub use self::command::PORTS;
 use self::supervisor::Supervisor;
 use super::wire::{self, FromKeeper, ToKeeper, boot_clock};
