@@ -180,7 +180,7 @@ pub enum LogLine {
         data: LogData,
     },
     /// Some output could not be had.
-    Missing { task: String, cause: String },
+    Missing { task: String, attempt: u32, cause: String },
     /// The attempt has ended, and all its output has been sent.
     Closed { task: String, attempt: u32 },
     /// Without it, the stream was cut short.

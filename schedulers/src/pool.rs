@@ -123,6 +123,11 @@ impl SharedCell {
         })
     }
 
+    /// Whether some thread is awake, and so may be about to commit.
+    pub fn is_deciding(&self) -> bool {
+        self.locked(|guarded| guarded.mailboxes.iter().any(|mailbox| mailbox.sleeps.is_none()))
+    }
+
     fn locked<R>(&self, section: impl FnOnce(&mut Guarded) -> R) -> R {
         /// A panic with the cell locked leaves it half changed. The log on disk is whole, so stopping is safe.
         struct AbortOnUnwind;

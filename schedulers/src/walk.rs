@@ -134,7 +134,12 @@ impl Round<'_> {
         let (room, line) = (self.replica.state().room(), self.backlog.line_mut(id));
         let is_judged = line.placeable.is_some_and(|(epoch, _)| epoch == self.chooser.node_epoch());
         let still_waits = match line.wait {
-            Some(Wait::NoRoom) => is_judged && !self.chooser.may_fit(room, line.shape()),
+            // A limit that it has since reached must show, since it changes whom the line blocks.
+            Some(Wait::NoRoom) => {
+                is_judged
+                    && !self.chooser.may_fit(room, line.shape())
+                    && room.ledger().within_limits(user, &room.shape(line.shape()).demand).is_ok()
+            }
             Some(Wait::Unplaceable) => is_judged,
             Some(Wait::Refused(_, until)) => self.now < until,
             Some(Wait::Limit(_) | Wait::Behind(_)) | None => false,

@@ -100,6 +100,8 @@ impl KeeperLink {
 
 impl Runner for KeeperLink {
     async fn attach(&mut self, cell: CellId, terms: Terms) -> Result<(u64, Inventory)> {
+        // An answer may have come after the last connection to the server ended, and was never read.
+        _ = timeout(Duration::ZERO, self.receive()).await;
         let dir = self.agent_dir.join(cell.to_string());
         home::create_private_dir(&dir)?;
         let identity = identity(&dir.join("identity"))?;

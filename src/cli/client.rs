@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use ohm_cellstate::{Invalid, JobRequest, Span};
+use parking_lot::Mutex;
 use reqwest::header::HeaderValue;
 use reqwest::{Method, RequestBuilder, Response, Url};
 use serde::de::DeserializeOwned;
@@ -33,9 +34,10 @@ pub struct Unreachable {
 
 pub struct Client {
     http: reqwest::Client,
-    access: parking_lot::Mutex<Access>,
+    access: Mutex<Access>,
     /// Where a restarted server says how to reach it now.
     home: Option<Home>,
+    away_since: Mutex<Option<Instant>>,
 }
 
 impl Client {
@@ -53,7 +55,7 @@ impl Client {
     pub fn new(access: Access, home: Option<Home>) -> Result<Self> {
         // A proxy from the environment would be sent the token.
         let http = reqwest::Client::builder().no_proxy().connect_timeout(Duration::from_secs(10)).build()?;
-        Ok(Self { http, access: access.into(), home })
+        Ok(Self { http, access: access.into(), home, away_since: Mutex::default() })
     }
 
     /// Each part of the path is escaped, so a name cannot reach another route.
@@ -75,6 +77,7 @@ impl Client {
         let response = request.send().await.map_err(|error| self.unreachable(error))?;
         let status = response.status();
         if status.is_success() {
+            *self.away_since.lock() = None;
             return Ok(response);
         }
         match response.json::<Problem>().await {
@@ -142,14 +145,10 @@ impl Client {
 
     /// Repeats a call for as long as it fails only because the server is away.
     pub async fn outlast<T>(&self, mut call: impl AsyncFnMut() -> Result<T>) -> Result<T> {
-        let mut away_since = None;
         loop {
-            let began = Instant::now();
             match call().await {
                 Err(error) if error.is::<Unreachable>() && self.home.is_some() => {
-                    // A stream that lasted beyond any time-out had reached the server, so this is a new outage.
-                    away_since.take_if(|_| began.elapsed() > 2 * ANSWER_TIMEOUT);
-                    if away_since.get_or_insert_with(Instant::now).elapsed() > OUTAGE {
+                    if self.away_since.lock().get_or_insert_with(Instant::now).elapsed() > OUTAGE {
                         return Err(error);
                     }
                 }

@@ -1,6 +1,6 @@
 //! Shows tasks' output: each stream on ours, a whole line at a time where several tasks share it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
 
@@ -75,6 +75,8 @@ pub struct Printer {
     style: Style,
     bar: ProgressBar,
     places: BTreeMap<(String, u32), [Place; 2]>,
+    /// The attempts that have been shown to their end, which a stream that is opened again starts with.
+    closed: BTreeSet<(String, u32)>,
     /// In order, with each run of one stream joined.
     unprinted: Vec<(Stream, Vec<u8>)>,
     /// For `--json`, in place of printing.
@@ -84,7 +86,15 @@ pub struct Printer {
 
 impl Printer {
     pub fn new(style: Style, bar: ProgressBar) -> Self {
-        Self { style, bar, places: BTreeMap::new(), unprinted: Vec::new(), collected: None, is_whole: true }
+        Self {
+            style,
+            bar,
+            places: BTreeMap::new(),
+            closed: BTreeSet::new(),
+            unprinted: Vec::new(),
+            collected: None,
+            is_whole: true,
+        }
     }
 
     pub async fn read(&mut self, client: &Client, target: &str, query: LogQuery) -> Result<()> {
@@ -121,10 +131,22 @@ impl Printer {
                     LogData::Text(text) => text.into_bytes(),
                     LogData::Base64(encoded) => base64::prelude::BASE64_STANDARD.decode(encoded)?,
                 };
-                self.take_output((task, attempt), stream, offset, &data);
+                let key = (task, attempt);
+                if !self.closed.contains(&key) {
+                    self.take_output(key, stream, offset, &data);
+                }
             }
-            LogLine::Missing { task, cause } => self.note_missing(&task, &cause),
-            LogLine::Closed { task, attempt } => self.finish_lines(&(task, attempt)),
+            LogLine::Missing { task, attempt, cause } => {
+                if !self.closed.contains(&(task.clone(), attempt)) {
+                    self.note_missing(&task, &cause);
+                }
+            }
+            LogLine::Closed { task, attempt } => {
+                let key = (task, attempt);
+                self.finish_lines(&key);
+                self.places.remove(&key);
+                self.closed.insert(key);
+            }
             LogLine::End => {
                 Vec::from_iter(self.places.keys().cloned()).iter().for_each(|key| self.finish_lines(key));
                 return Ok(true);

@@ -82,7 +82,8 @@ impl Links {
             deadline_of,
             old_leases_end: Some(old_leases_end),
         };
-        for (id, _) in state.room().nodes().filter(|(_, node)| node.status.is_member()) {
+        for (id, node) in state.room().nodes().filter(|(_, node)| node.status.is_member()) {
+            links.by_name.insert(node.spec.name.clone(), id);
             links.set_deadline(id, Some(old_leases_end));
         }
         links
@@ -92,8 +93,12 @@ impl Links {
         self.ties.get(&node).filter(|tie| tie.is_level).map(|tie| &*tie.link)
     }
 
+    pub fn node_id(&self, name: &str) -> Option<NodeId> {
+        self.by_name.get(name).copied()
+    }
+
     pub fn named(&self, node: &str) -> Option<Arc<Link>> {
-        self.ties.get(self.by_name.get(node)?).map(|tie| tie.link.clone())
+        self.ties.get(&self.node_id(node)?).map(|tie| tie.link.clone())
     }
 
     pub fn next_deadline(&self) -> Time {

@@ -27,6 +27,10 @@ impl Orders {
         }
     }
 
+    pub fn has_placements(&self) -> bool {
+        !self.placed.is_empty()
+    }
+
     /// Orders for a node that has no link are dropped. They are worked out again from its next hello.
     pub fn dispatch(&mut self, state: &State, links: &Links) {
         let live = |id| state.attempt(id).and_then(|attempt| Some((links.of(attempt.charge.node)?, attempt)));

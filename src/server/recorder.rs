@@ -5,7 +5,7 @@
 //! and acknowledgements can be made only there, so none can leave the server ahead of the disk.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use arc_swap::ArcSwap;
@@ -28,6 +28,8 @@ use crate::store::{PastAttempt, Store};
 const MOST_UNSYNCED_CHANGES: usize = 100_000;
 /// Bounds how long the first request of a group waits for the last.
 const REQUESTS_PER_COMMIT: usize = 1024;
+/// Less than a second sync would take.
+const AWAIT_PLACEMENTS: Duration = Duration::from_micros(200);
 const SWEEP_EVERY: Span = Span::from_secs(10);
 
 /// Carries the cell's batches to the recorder, and slows the schedulers to the pace of the disk.
@@ -242,10 +244,20 @@ impl Recorder {
                 }
             }
             self.keep_time()?;
+            self.await_placements();
             self.commit(replies)?;
             if must_stop {
                 return Ok(());
             }
+        }
+    }
+
+    /// A submission or a result has usually just woken a scheduler. Its placements can then share this sync.
+    fn await_placements(&self) {
+        if self.changes > 0 && !self.orders.has_placements() && self.shared.is_deciding() {
+            let mut select = Select::new();
+            select.recv(&self.batches);
+            _ = select.ready_timeout(AWAIT_PLACEMENTS);
         }
     }
 

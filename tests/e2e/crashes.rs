@@ -1,6 +1,8 @@
 //! `kill -9` and freezing of the server, the agent and the keeper, and damage to what is stored.
 
 use std::fs;
+use std::process::Stdio;
+use std::time::Duration;
 
 use rustix::process::Signal;
 
@@ -220,4 +222,37 @@ fn pitfall_slow_restart() {
     c.start_over();
     assert_eq!((c.counts(live), c.submit("-- true")), ([0, 10, 0, 0, 0], 3));
     assert!(c.metric("ohm_recovery_bytes") < 17e6, "the log of 400,000 tasks is longer than that");
+}
+
+#[test]
+fn run_shows_all_output_through_a_long_absence_of_the_agent() {
+    let (c, agent) = Cluster::with_node("", "--cpu 1");
+    let mut run = Process(
+        c.command("run -- sh: head -c 40M /dev/zero; touch written").stdout(Stdio::piped()).spawn().unwrap(),
+    );
+    eventually("the task ends with its output unread", || {
+        c.path("written").exists() && c.counts(1) == [0, 0, 1, 0, 0]
+    });
+    drop(agent);
+    let mut output = run.0.stdout.take().unwrap();
+    let reader = std::thread::spawn(move || std::io::copy(&mut output, &mut std::io::sink()).unwrap());
+    std::thread::sleep(Duration::from_secs(4));
+    let _agent = c.agent("--name n1 --cpu 1");
+    assert_eq!((reader.join().unwrap(), run.exit_status()), (40 << 20, Some(0)));
+}
+
+#[test]
+fn output_that_was_shown_is_not_missed_when_its_node_has_gone() {
+    let (mut c, _n1) = Cluster::with_node("", "--cpu 1");
+    let _n2 = c.agent("--name n2 --cpu 1");
+    let stages = "[[stage]]\nname = 'a'\nselector = { node = 'n1' }\ncommand = ['echo', 'a']\n[[stage]]\nname = 'b'\nafter = ['a']\n\
+        selector = { node = 'n2' }\ncommand = ['sh', '-c', 'echo b; until test -e go; do sleep 0.02; done']";
+    c.write("job.toml", stages);
+    let mut run = c.background("run job.toml");
+    c.lines("out", 2);
+    c.ok("node remove n1");
+    c.start_over();
+    c.write("go", "");
+    assert_eq!((run.exit_status(), c.read("out")), (Some(0), "a\nb\n".into()), "{}", c.read("err"));
+    c.fails("logs 1", 1, "its output is on node n1, which is not connected");
 }

@@ -307,3 +307,19 @@ fn a_standing_claim_does_not_let_a_job_pass_a_head_that_blocks_it() {
     d.tick();
     assert_eq!(d.running(jobs), [0, 0, 0]);
 }
+
+#[test]
+fn a_line_that_comes_to_its_user_s_limit_stops_blocking_other_users() {
+    let mut d = Driver::single(
+        &format!("{FIFO}, backfill = 'none'"),
+        &["name = 'q', user_limit = { cpu = 8 }"],
+        &["cpu=8"],
+    );
+    d.run("cpu = 8, estimate = 1");
+    let first = d.submit("queue = 'q', cpu = 4");
+    (1..12).for_each(|limit| _ = d.submit(&format!("queue = 'q', cpu = 8, time_limit = {limit}")));
+    let other = d.submit_as("bob", "queue = 'q'");
+    d.settle();
+    d.tick();
+    assert_eq!(d.running([first, other]), [1, 1]);
+}

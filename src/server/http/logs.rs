@@ -12,7 +12,7 @@ use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use base64::Engine;
-use ohm_cellstate::{AttemptId, Job, Name, Outcome, Target, TaskId};
+use ohm_cellstate::{AttemptId, Job, Name, Outcome, Target, TaskId, require};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
@@ -30,9 +30,10 @@ const HISTORY_PAGE: usize = 4096;
 const READS_PER_CALL: usize = 1024;
 /// How often running attempts are asked for more.
 const POLL: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// How long the job must be left to change before it is looked at again, so that a busy one is followed in batches.
 const SETTLE: Duration = Duration::from_millis(2);
-/// How long to wait for nodes to reconnect, as after a restart of the server, before their output counts as missing.
+/// How long to wait for a node to reconnect before its output counts as missing. A paced reader waits until it is lost.
 const RECONNECT: Duration = Duration::from_secs(3);
 /// A running attempt may write faster than it is read, so it gets only so many calls in a row.
 const CALLS_PER_TURN: usize = 80;
@@ -67,9 +68,9 @@ pub async fn stream(
         Ok((found.job.into_owned(), found.target))
     };
     let (job, target) = app.recorder.read(find).await?;
+    require!(!query.pace || target.is_whole_job(), "pace", "is only for a whole job");
     // Short, so that a client that does not read holds up only its own stream.
     let (output, mut receiver) = mpsc::channel(2);
-    let reconnect_by = Instant::now() + RECONNECT;
     let reader = Reader {
         app: app.clone(),
         job,
@@ -77,7 +78,7 @@ pub async fn stream(
         output: output.clone(),
         cursor: 0,
         offsets: FxHashMap::default(),
-        reconnect_by,
+        away_since: FxHashMap::default(),
         paces: query.pace,
     };
     tokio::spawn(async move {
@@ -124,7 +125,8 @@ struct Reader {
     cursor: u64,
     /// For attempts that are partly sent.
     offsets: FxHashMap<AttemptId, [u64; 2]>,
-    reconnect_by: Instant,
+    /// The nodes that have had no link when they were last asked.
+    away_since: FxHashMap<Name, Instant>,
     paces: bool,
 }
 
@@ -144,7 +146,7 @@ impl Reader {
         }
         survey.sources.sort_by_key(|source| (source.task, source.attempt));
         loop {
-            let began = Instant::now();
+            let (began, offsets) = (Instant::now(), self.offsets.clone());
             for sources in survey
                 .sources
                 .chunk_by(|a, b| a.node == b.node)
@@ -155,18 +157,22 @@ impl Reader {
             if !query.follow || survey.is_final {
                 return self.send(&[LogLine::End]).await;
             }
-            // The more there was to ask, the longer the pause, so that following costs a bounded share.
-            let (took, is_running) =
-                (began.elapsed(), survey.sources.iter().any(|source| source.size.is_none()));
+            // The more there was to ask in vain, the longer the pause, so that following costs a bounded share.
+            let in_vain =
+                if offsets == self.offsets { began.elapsed().min(LONGEST_PAUSE / 4) } else { Duration::ZERO };
+            let patience = match survey.sources.iter().any(|source| source.size.is_none()) {
+                true if in_vain.is_zero() => 5 * SETTLE,
+                true => POLL.max(4 * in_vain),
+                false => Duration::MAX,
+            };
             if let Some(changed) = survey.changed {
-                _ = timeout(if is_running { POLL.max(4 * took) } else { Duration::MAX }, changed).await;
+                _ = timeout(patience, changed).await;
             }
-            sleep(SETTLE.max(took.min(POLL))).await;
+            sleep(in_vain.clamp(SETTLE, POLL)).await;
             survey = self.survey().await?;
             // Ended attempts stay in the order in which they ended, which puts a stage's output after its parents'.
             let ended = survey.sources.partition_point(|source| source.size.is_some());
             survey.sources[ended..].sort_by(|a, b| (&a.node, a.task).cmp(&(&b.node, b.task)));
-            self.reconnect_by = Instant::now() + RECONNECT;
         }
     }
 
@@ -240,7 +246,8 @@ impl Reader {
                 .iter()
                 .map(|source| LogRead { job: self.job.id, attempt: source.attempt, offsets: offsets(source) })
                 .collect();
-            let reply = match self.link(&first.node).await? {
+            let (link, may_return) = self.link(&first.node).await?;
+            let reply = match link {
                 Some(link) => {
                     let begun = reads.iter().filter(|read| self.paces && read.offsets != [0; 2]);
                     link.send(begun.map(|read| ToAgent::Order(Order::Consumed(read.attempt, read.offsets))));
@@ -251,16 +258,23 @@ impl Reader {
             let mut lines = Vec::new();
             let done = match reply {
                 None if can_wait(sources) => return Ok(()),
-                None if Instant::now() < self.reconnect_by => {
-                    sleep(POLL).await;
-                    continue;
-                }
                 None => {
+                    let away_since = self.away_since.entry(first.node.clone()).or_insert_with(Instant::now);
+                    if may_return && (self.paces || away_since.elapsed() < RECONNECT) {
+                        sleep(POLL).await;
+                        continue;
+                    }
                     let cause = format!("its output is on node {}, which is not connected", first.node);
-                    lines.push(LogLine::Missing { task: task_name(&self.job, first.task), cause });
+                    lines.extend(
+                        sources
+                            .iter()
+                            .filter(|source| !source.is_lost)
+                            .map(|source| self.missing(source, cause.clone())),
+                    );
                     sources.len()
                 }
                 Some(reply) => {
+                    self.away_since.remove(&first.node);
                     let mut chunks = reply.chunks.into_iter().peekable();
                     for (position, source) in sources.iter().enumerate().take(reply.drained.saturating_add(1))
                     {
@@ -281,9 +295,21 @@ impl Reader {
         Ok(())
     }
 
-    async fn link(&self, node: &Name) -> Result<Option<Arc<Link>>, Problem> {
+    /// The node's link, and whether its lease may still be running.
+    async fn link(&self, node: &Name) -> Result<(Option<Arc<Link>>, bool), Problem> {
         let node = node.clone();
-        self.app.recorder.read(move |durable| Ok(durable.links.named(&node))).await
+        let read = move |durable: &mut Durable<'_>| {
+            let is_member = durable
+                .links
+                .node_id(&node)
+                .is_some_and(|id| durable.state.room().node(id).status.is_member());
+            Ok((durable.links.named(&node), is_member))
+        };
+        self.app.recorder.read(read).await
+    }
+
+    fn missing(&self, source: &Source, cause: String) -> LogLine {
+        LogLine::Missing { task: task_name(&self.job, source.task), attempt: source.number, cause }
     }
 
     fn note_chunk(&mut self, source: &Source, chunk: LogChunk, lines: &mut Vec<LogLine>) {
@@ -309,7 +335,7 @@ impl Reader {
         if read < size {
             let cause =
                 format!("node {} no longer has {} of its {size} bytes of output", source.node, size - read);
-            lines.push(LogLine::Missing { task: task.clone(), cause });
+            lines.push(self.missing(source, cause));
         }
         lines.push(LogLine::Closed { task, attempt: source.number });
     }
