@@ -101,13 +101,16 @@ fn silent_tasks_make_no_files_and_a_flood_is_bounded() {
 }
 
 #[test]
-fn a_task_inherits_no_files_and_no_ignored_signals() {
+fn a_task_inherits_none_of_the_keeper_s_files_or_settings() {
     let (c, _agent) = Cluster::with_node("", "--cpu 2");
     assert_eq!(c.ok("run -- ls /proc/self/fd"), "0\n1\n2\n3\n");
     let status = c.ok("run -- cat /proc/self/status");
     let mask = |name| {
         u64::from_str_radix(status.lines().find_map(|line| line.strip_prefix(name)).unwrap(), 16).unwrap()
     };
+    let huge_pages =
+        |status: &str| status.lines().find(|line| line.starts_with("THP_enabled")).map(String::from);
+    assert_eq!(huge_pages(&status), huge_pages(&fs::read_to_string("/proc/self/status").unwrap()));
     // The C library keeps signals 32 and 33 to itself.
     assert_eq!([mask("SigBlk:\t"), mask("SigIgn:\t") & 0x7fff_ffff], [0, 0]);
 }

@@ -51,6 +51,8 @@ pub fn run(dir: &Path, owner: Option<i32>) -> Result<()> {
     let Some(_lock) = home::try_lock(&dir.join("keeper.lock"))? else { return Ok(()) };
     let signals = sys::Signals::take_over().context("cannot take over signals")?;
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+    // The allocator has turned huge pages off for this process, and tasks would inherit that.
+    rustix::thread::disable_transparent_huge_pages(false)?;
     let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
     let watch = |source: &dyn AsFd, name: Source| {
         epoll::add(&poller, source, EventData::new_u64(name as u64), EventFlags::IN)
