@@ -20,8 +20,11 @@ use crate::protocol::is_passed_by_default;
 #[command(next_help_heading = "Job")]
 pub struct JobArgs {
     /// A job file: TOML, YAML or JSON
-    #[arg(value_name = "FILE", help_heading = "Arguments", num_args = 1..)]
-    file: Vec<PathBuf>,
+    #[arg(value_name = "FILE", help_heading = "Arguments", display_order = 0)]
+    file: Option<PathBuf>,
+    /// Taken only to say that `--` is missing before a command.
+    #[arg(hide = true)]
+    strays: Vec<String>,
     /// The program and its arguments, after `--`; no shell is involved
     #[arg(last = true, value_name = "COMMAND", help_heading = "Arguments")]
     command: Vec<String>,
@@ -108,15 +111,15 @@ pub struct JobArgs {
 
 impl JobArgs {
     pub fn is_file(&self) -> bool {
-        !self.file.is_empty()
+        self.file.is_some()
     }
 
     /// Validated here too, so that a fault is reported with its file, and with no server.
     pub async fn requests(&self) -> Result<Vec<JobRequest>> {
         let usage = "give a job file, or `--` and then a command, as in `ohm run -- echo hello`";
-        let (source, written) = match (&self.file[..], self.command.is_empty()) {
-            ([], false) => (None, vec![JobRequest::default()]),
-            ([file], true) if file.extension().is_some() || file.exists() => {
+        let (source, written) = match (&self.file, self.command.is_empty()) {
+            (None, false) => (None, vec![JobRequest::default()]),
+            (Some(file), true) if self.strays.is_empty() && (file.extension().is_some() || file.exists()) => {
                 (Some(file.display()), parse_jobs(&Document::read(file)?)?)
             }
             _ => return Err(Invalid::new("usage", usage).into()),

@@ -214,14 +214,15 @@ fn a_configuration_that_would_strand_a_job_is_refused() {
 #[test]
 fn pitfall_slow_restart() {
     let mut c = Cluster::serving("[history]\nkeep = '1s'");
-    let _nodes = c.agent("--simulate 100 --cpu 40");
+    let _nodes = c.agent("--simulate 100 --cpu 4");
     let live = c.submit("-n 10 --estimate 1d -- true");
-    c.ok("run -n 400000 --estimate 1ms -- true");
+    c.submit("-n 400000 --estimate 1ms -- true");
     eventually("the history expires", || c.run("status 2").stderr.contains("past the history's retention"));
     eventually("its attempts do", || c.metric("ohm_history_attempts") == 0.0);
     c.start_over();
     assert_eq!((c.counts(live), c.submit("-- true")), ([0, 10, 0, 0, 0], 3));
-    assert!(c.metric("ohm_recovery_bytes") < 17e6, "the log of 400,000 tasks is longer than that");
+    // The log is folded at 16 MiB, and a snapshot of what was then live is under 1 MiB. All of it would be 31.
+    assert!(c.metric("ohm_recovery_bytes") < f64::from(18 << 20));
 }
 
 #[test]
@@ -255,4 +256,18 @@ fn output_that_was_shown_is_not_missed_when_its_node_has_gone() {
     c.write("go", "");
     assert_eq!((run.exit_status(), c.read("out")), (Some(0), "a\nb\n".into()), "{}", c.read("err"));
     c.fails("logs 1", 1, "its output is on node n1, which is not connected");
+}
+
+/// Stored types are encoded without field names, so changing one breaks this until it gets a new format and a migration.
+#[test]
+fn a_database_of_format_1_opens_whole() {
+    let mut c = Cluster::empty();
+    fs::create_dir_all(c.path("state/server")).unwrap();
+    c.write("state/server/cell.sqlite", include_bytes!("../fixtures/format-1.sqlite"));
+    c.write("config.toml", "[history]\nkeep = '3650d'\n[[queue]]\nname = 'team.etl'");
+    c.start_server();
+    let counts = [[0, 0, 400_000, 0, 0], [1, 2, 0, 0, 0], [0, 0, 1, 1, 0], [0, 0, 0, 0, 1], [0, 2, 0, 0, 0]];
+    assert_eq!([1, 2, 3, 4, 5].map(|job| c.counts(job)), counts);
+    assert!(c.ok("why 3").contains("attempt 2 on sim-") && c.ok("why 3").contains("ran past its time limit"));
+    assert_eq!((c.json("retry 3")["ids"].to_string(), c.submit("-- true")), ("[3,4]".into(), 6));
 }
