@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use ohm_cellstate::{Amounts, Bytes, Count, Milli, Name, NodeSpec, Resource, Speeds};
+use ohm_cellstate::{Amounts, Bytes, Count, Milli, Name, NodeSpec, Resource, Speeds, check_name};
 
 use super::keeper::{PORTS, lowest_memory_limit};
 use crate::flags::key_value;
@@ -53,7 +53,12 @@ pub struct NodeArgs {
 }
 
 pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
+    name_or_localhost(&rustix::system::uname().nodename().to_string_lossy()).into()
+}
+
+/// Linux takes any text for a host's name, and calls a host that was given none `(none)`.
+fn name_or_localhost(host: &str) -> &str {
+    if check_name("host", host, ".").is_ok() { host } else { "localhost" }
 }
 
 /// The machine's, or the lowest limit on the cgroups that this process is in.
@@ -164,6 +169,12 @@ fn parse_gpus(listing: &str, visible: Option<&str>) -> Vec<Gpu> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_host_without_a_usable_name_is_localhost() {
+        assert_eq!(["(none)", "", "my laptop"].map(name_or_localhost), ["localhost"; 3]);
+        assert_eq!(name_or_localhost("gpu-7.lab"), "gpu-7.lab");
+    }
 
     #[test]
     fn only_visible_gpus_are_offered() {
