@@ -7,11 +7,12 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::progress::ALL_TASKS;
+use super::retry::has_succeeded;
 use super::{Archive, Cell, Rejected};
 use crate::limits::{MAX_STAGES, MAX_TASKS_PER_STAGE};
 use crate::{
     Abort, Change, Invalid, Job, JobId, JobSpec, Name, Parent, Presence, Queue, QueueId, Stage, StageId,
-    StageIndex, StageSpec, StopReason, TaskIndex, TaskSet, WorkState, require,
+    StageIndex, StageSpec, StopReason, TaskIndex, TaskSet, require,
 };
 
 /// A job, one of its stages, or one task.
@@ -153,7 +154,7 @@ impl Cell {
                 continue;
             }
             self.dependents.remove(&parent);
-            if archive.get(&parent).is_some_and(|parent| parent.final_state() == WorkState::Succeeded) {
+            if has_succeeded(archive, parent) {
                 self.emit(Change::ParentSucceeded { job: id, parent });
             } else {
                 self.abort_unplaced(id, Abort::ParentJob(parent));

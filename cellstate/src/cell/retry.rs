@@ -12,6 +12,10 @@ use crate::{Abort, Change, Job, JobId, StageId, TaskSet, WorkState};
 /// Finished jobs, which the driver fetches from its history for an operation that needs them.
 pub type Archive = BTreeMap<JobId, Job>;
 
+pub(super) fn has_succeeded(archive: &Archive, job: JobId) -> bool {
+    archive.get(&job).is_some_and(|job| job.final_state() == WorkState::Succeeded)
+}
+
 impl Cell {
     /// Returns the jobs that wait again. `archive` must hold those that have finished among the target, the jobs
     /// that depend on it directly or not, and the parents that any of these awaited.
@@ -57,11 +61,8 @@ impl Cell {
 
     fn check_retry(&self, job: &Job, target: Target, archive: &Archive) -> Result<(), Rejected> {
         let conflict = |cause: String| Err(Rejected::Conflict(format!("job {}: {cause}", job.id)));
-        let has_failed = |parent: &&JobId| {
-            let has_succeeded =
-                archive.get(parent).is_some_and(|job| job.final_state() == WorkState::Succeeded);
-            self.state.job(**parent).is_none() && !has_succeeded
-        };
+        let has_failed =
+            |parent: &&JobId| self.state.job(**parent).is_none() && !has_succeeded(archive, **parent);
         if let Some(parent) = job.awaited.iter().find(has_failed) {
             return conflict(format!("it comes after job {parent}, which did not succeed; retry that one"));
         }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::node::Gpus;
+use super::node::{Gpus, gpu_piece};
 use super::{Charge, Room};
 use crate::{AccountId, Amounts, Milli, NodeId, ShapeId, StageId, Time};
 
@@ -81,7 +81,7 @@ impl Hold {
         let mut after = self.spare[at].clone();
         after.amounts.add(demand, -sign);
         // Part of a GPU spoils a whole piece of the size that the holder needs.
-        let piece = self.demand.gpu.0.clamp(1, Milli::ONE.0);
+        let piece = gpu_piece(self.demand.gpu);
         after.amounts.gpu.0 -= sign * (-demand.gpu.0).rem_euclid(piece);
         Some((at, after))
     }

@@ -162,7 +162,7 @@ impl Room {
         {
             return Err(Refusal::Short { missing: asked - capacity.get(&resource), resource });
         }
-        let piece = shape.demand.gpu.0.clamp(1, Milli::ONE.0);
+        let piece = node::gpu_piece(shape.demand.gpu);
         capacity.gpu.0 = capacity.gpu.0 / Milli::ONE.0 * (Milli::ONE.0 / piece * piece);
         Ok(capacity.holds(&shape.demand).min(shape.max_per_node.unwrap_or(u32::MAX)))
     }

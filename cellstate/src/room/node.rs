@@ -102,6 +102,11 @@ impl Devices {
     }
 }
 
+/// What a demand takes of each device that it uses. Never zero, so that it can divide.
+pub(super) fn gpu_piece(demand: Milli) -> i64 {
+    demand.0.clamp(1, Milli::ONE.0)
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Gpus {
     /// Longer than `present` after the node has lost a device that is still charged.
@@ -130,7 +135,7 @@ impl Gpus {
 
     /// The free amount, without the scraps that are too small for `demand`.
     pub fn usable_for(&self, demand: Milli) -> i64 {
-        let piece = demand.0.clamp(1, Milli::ONE.0);
+        let piece = gpu_piece(demand);
         self.free().map(|free| free / piece * piece).sum()
     }
 
