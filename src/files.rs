@@ -4,11 +4,15 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use ohm_cellstate::{Invalid, did_you_mean, require};
+use ohm_cellstate::{Invalid, did_you_mean};
 use serde::de::DeserializeOwned;
 
 /// The largest file, and the largest request body.
 pub const MAX_BYTES: usize = 32 << 20;
+
+pub fn too_large(place: impl std::fmt::Display) -> Invalid {
+    Invalid::new(place, format_args!("is over the limit of {} MiB", MAX_BYTES >> 20))
+}
 
 #[derive(Clone, Copy, Debug)]
 pub enum Format {
@@ -169,7 +173,9 @@ pub fn read_text(path: &Path) -> Result<String, Invalid> {
     };
     let read = source.and_then(|source| source.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
     read.map_err(|error| Invalid::new(&name, error))?;
-    require!(bytes.len() <= MAX_BYTES, name, "is over the limit of {} MiB", MAX_BYTES >> 20);
+    if bytes.len() > MAX_BYTES {
+        return Err(too_large(name));
+    }
     decode(&name, &bytes)
 }
 

@@ -34,6 +34,12 @@ pub fn encode(item: &impl Serialize, message: &mut Vec<u8>) {
     *message = postcard::to_extend(item, std::mem::take(message)).expect("a vector always has room");
 }
 
+pub fn encode_all(items: impl IntoIterator<Item: Serialize>) -> Vec<u8> {
+    let mut message = Vec::new();
+    items.into_iter().for_each(|item| encode(&item, &mut message));
+    message
+}
+
 pub fn decode<T: DeserializeOwned>(mut message: &[u8]) -> postcard::Result<Vec<T>> {
     let mut items = Vec::new();
     while !message.is_empty() {

@@ -139,7 +139,7 @@ impl Runner for KeeperLink {
             self.unanswered.get_or_insert_with(Instant::now);
         }
         if !items.is_empty() {
-            timeout(self.patience(), self.socket()?.send(frame(&items)))
+            timeout(self.patience(), self.socket()?.send(Bytes::from(protocol::encode_all(&items))))
                 .await
                 .context(STUCK)?
                 .context("the keeper has gone")?;
@@ -159,12 +159,6 @@ impl Runner for KeeperLink {
     }
 }
 
-fn frame(items: &[ToKeeper]) -> Bytes {
-    let mut frame = Vec::new();
-    items.iter().for_each(|item| protocol::encode(item, &mut frame));
-    frame.into()
-}
-
 /// One for each cell that the node has been in.
 fn cell_dirs(agent_dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(agent_dir)
@@ -178,7 +172,7 @@ fn cell_dirs(agent_dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 /// Services of a cell that the node has left would otherwise run for ever, in room that is shown as free.
 async fn dismiss_keeper(dir: &Path) -> std::io::Result<()> {
     let socket = UnixStream::connect(wire::socket_path(&File::open(dir)?)).await?;
-    Framed::new(socket, wire::codec()).send(frame(&[ToKeeper::Leave])).await
+    Framed::new(socket, wire::codec()).send(Bytes::from(protocol::encode_all([ToKeeper::Leave]))).await
 }
 
 async fn sweep_logs(agent_dir: PathBuf) {

@@ -19,7 +19,8 @@ use anyhow::{Context, Result};
 use ohm_cellstate::{Invalid, NodeSpec, check_name};
 use tokio::sync::oneshot;
 
-pub use self::hardware::{NodeArgs, host_name};
+pub use self::hardware::NodeArgs;
+use self::hardware::host_name;
 use self::keeper_link::KeeperLink;
 use self::server_link::ServerLink;
 pub use self::server_link::ServerSource;

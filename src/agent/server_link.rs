@@ -196,9 +196,7 @@ impl Socket {
     }
 
     async fn send(&mut self, items: &[ToServer]) -> Result<()> {
-        let mut message = Vec::new();
-        items.iter().for_each(|item| protocol::encode(item, &mut message));
-        Ok(self.0.send(Message::binary(message)).await?)
+        Ok(self.0.send(Message::binary(protocol::encode_all(items))).await?)
     }
 
     async fn receive(&mut self) -> Result<Vec<ToAgent>> {

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::output::note;
 use crate::api::{IDEMPOTENCY_KEY, JobView, Problem, Submission, Submitted};
-use crate::files::MAX_BYTES;
+use crate::files::{MAX_BYTES, too_large};
 use crate::home::{Access, Home};
 
 /// The longest that one call waits for a job.
@@ -111,11 +111,7 @@ impl Client {
     pub async fn submit(&self, job: Vec<JobRequest>, idempotency_key: Option<String>) -> Result<Submitted> {
         let body = serde_json::to_vec(&Submission { job })?;
         if body.len() > MAX_BYTES {
-            return Err(Invalid::new(
-                "the submission",
-                format_args!("is over the limit of {} MiB", MAX_BYTES >> 20),
-            )
-            .into());
+            return Err(too_large("the submission").into());
         }
         // With a key, it is safe to ask again when the answer is lost.
         let key = idempotency_key.unwrap_or_else(|| format!("{:032x}", rand::random::<u128>()));

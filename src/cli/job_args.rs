@@ -154,8 +154,10 @@ impl JobArgs {
             }
             requests.push(request);
         }
-        validate_jobs(requests.clone())
-            .map_err(|fault| source.map_or_else(|| fault.clone(), |file| fault.clone().within(file)))?;
+        validate_jobs(requests.clone()).map_err(|fault| match source {
+            Some(file) => fault.within(file),
+            None => fault,
+        })?;
         Ok(requests)
     }
 

@@ -19,6 +19,8 @@ use crate::server::{Server, ServerOptions};
 
 /// How long the server waits for its own agent before it reports ready without it.
 const OWN_AGENT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
+const STOPPING: &str =
+    "stopping; services go on, other tasks until `lost_after`, and the next start picks them up";
 
 #[derive(clap::Args)]
 pub struct ServeArgs {
@@ -75,9 +77,7 @@ pub async fn serve(args: ServeArgs, output: Output) -> Result<()> {
         tracing::info!("serving on {}; clients read {}", client_access.url, home.access_file().display());
         output.print(&serde_json::json!({ "url": client_access.url }), |_| String::new())?;
         interrupts.next().await;
-        tracing::info!(
-            "stopping; services go on, other tasks until `lost_after`, and the next start picks them up"
-        );
+        tracing::info!("{STOPPING}");
         Ok(())
     };
     server.run_until(serve).await
@@ -125,9 +125,7 @@ pub async fn agent(args: AgentArgs, output: Output) -> Result<()> {
             _ = interrupts.next() => return Ok(()),
         }
         interrupts.next().await;
-        tracing::info!(
-            "stopping; services go on, other tasks until `lost_after`, and the next start picks them up"
-        );
+        tracing::info!("{STOPPING}");
         Ok(())
     };
     tokio::select! {

@@ -22,8 +22,7 @@ type LogWaiters = Mutex<FxHashMap<u64, oneshot::Sender<LogReply>>>;
 
 pub async fn serve(app: Arc<App>, socket: WebSocket) {
     let (mut sink, mut stream) = socket.split();
-    let mut greeting = Vec::new();
-    protocol::encode(&ToAgent::Greeting { cell: app.cell_id, terms: app.config.terms }, &mut greeting);
+    let greeting = protocol::encode_all([ToAgent::Greeting { cell: app.cell_id, terms: app.config.terms }]);
     _ = sink.send(Message::binary(greeting)).await;
     let Ok(Ok(mut items)) = timeout(HELLO_TIMEOUT, receive(&mut stream)).await else { return };
     let Some(ToServer::Hello(hello)) = items.pop() else { return };

@@ -63,7 +63,11 @@ pub fn find<'a>(text: &str, owner: &Name, state: &'a State, store: &Store) -> Re
     Ok(found)
 }
 
-pub fn find_job<'a>(id: JobId, state: &'a State, store: &Store) -> Result<Found<'a>, Problem> {
+pub fn find_target<'a>(target: Target, state: &'a State, store: &Store) -> Result<Found<'a>, Problem> {
+    Ok(Found { target, ..find_job(target.job, state, store)? })
+}
+
+fn find_job<'a>(id: JobId, state: &'a State, store: &Store) -> Result<Found<'a>, Problem> {
     if let Some(job) = state.job(id) {
         return Ok(Found::unfinished(job));
     }

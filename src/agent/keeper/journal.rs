@@ -127,9 +127,8 @@ impl Journal {
 
     fn rewrite(&mut self) -> Result<()> {
         let Inventory { live, ended } = self.register.inventory();
-        let mut contents = Vec::new();
         let records = live.into_iter().map(Record::Accepted).chain(ended.into_iter().map(Record::Ended));
-        records.for_each(|record| protocol::encode(&record, &mut contents));
+        let contents = protocol::encode_all(records);
         home::replace_file(&self.path, &contents)?;
         self.file = Arc::new(File::options().append(true).open(&self.path)?);
         (self.length, self.rewrite_at) = (contents.len(), 2 * contents.len() + SLACK_BYTES);

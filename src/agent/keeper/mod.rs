@@ -186,12 +186,11 @@ impl Agent {
     }
 
     fn send(&mut self, items: impl IntoIterator<Item = FromKeeper>) -> io::Result<()> {
-        let mut frame = Vec::new();
         // A frozen agent is owed every result, but only the latest samples.
         let is_wanted = |item: &FromKeeper| {
             self.outgoing.is_empty() || !matches!(item, FromKeeper::Report(protocol::ToServer::Samples(_)))
         };
-        items.into_iter().filter(is_wanted).for_each(|item| protocol::encode(&item, &mut frame));
+        let frame = protocol::encode_all(items.into_iter().filter(is_wanted));
         if self.is_attached && !frame.is_empty() {
             self.codec.encode(Bytes::from(frame), &mut self.outgoing)?;
         }

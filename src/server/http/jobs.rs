@@ -143,10 +143,7 @@ pub async fn scale(
 }
 
 fn view_of((): (), target: Target, durable: &Durable<'_>) -> Result<JobView, Problem> {
-    views::job_view(
-        durable,
-        &Found { target, ..targets::find_job(target.job, durable.state, durable.store)? },
-    )
+    views::job_view(durable, &targets::find_target(target, durable.state, durable.store)?)
 }
 
 async fn act<T: Send + 'static, R: Send + 'static>(

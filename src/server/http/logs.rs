@@ -23,7 +23,7 @@ use crate::api::{LogData, LogLine, LogQuery, Problem};
 use crate::protocol::{LogChunk, LogRead, Order, PACE_EVERY, ToAgent};
 use crate::server::links::Link;
 use crate::server::recorder::Durable;
-use crate::server::targets::{self, Found, task_name};
+use crate::server::targets::{self, task_name};
 use crate::server::{App, views};
 
 const HISTORY_PAGE: usize = 4096;
@@ -199,10 +199,8 @@ impl Reader {
                     });
                 }
                 if is_last {
-                    let (state, found) = (
-                        durable.state,
-                        Found { target, ..targets::find_job(target.job, durable.state, durable.store)? },
-                    );
+                    let (state, found) =
+                        (durable.state, targets::find_target(target, durable.state, durable.store)?);
                     let live = target.stages(&found.job).flat_map(|stage| state.attempts_of(stage));
                     survey.sources.extend(
                         live.filter(|live| !live.is_queued && live.counts() && is_wanted(live.task)).map(

@@ -14,7 +14,7 @@ use ohm_cellstate::{Invalid, Rejected};
 use serde::de::DeserializeOwned;
 
 use crate::api::Problem;
-use crate::files::{Document, Format, MAX_BYTES};
+use crate::files::{Document, Format, MAX_BYTES, too_large};
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long the rest of an oversized body is read and dropped. A client that is cut off while it is still
@@ -97,10 +97,7 @@ impl<S: Sync> FromRequest<S> for Body {
             }
             _ = tokio::time::timeout(DISCARD_FOR, async { while let Some(Ok(_)) = chunks.next().await {} })
                 .await;
-            Err(Problem::new(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                format!("body: is over the limit of {} MiB", MAX_BYTES >> 20),
-            ))
+            Err(Problem::new(StatusCode::PAYLOAD_TOO_LARGE, too_large("body")))
         };
         let late = |_| {
             Problem::new(StatusCode::REQUEST_TIMEOUT, format!("body: did not arrive within {BODY_TIMEOUT:?}"))
