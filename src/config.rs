@@ -2,15 +2,11 @@
 
 use std::path::Path;
 
-use ohm_cellstate::{Invalid, QueueSpec, Span, require};
+use ohm_cellstate::{Invalid, QueueSpec, Span, Terms};
 use ohm_schedulers::{Lineup, SchedulerSpec};
 use serde::Deserialize;
 
 use crate::files::Document;
-use crate::protocol::Terms;
-
-/// Shorter leases would lapse in an ordinary pause of the machine.
-const SHORTEST_LEASE: Span = Span::from_secs(1);
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -57,11 +53,7 @@ impl Config {
     }
 
     fn validate(file: ConfigFile) -> Result<Self, Invalid> {
-        let terms = Terms {
-            lease: file.lost_after.unwrap_or(Span::from_secs(300)),
-            kill_grace: file.kill_grace.unwrap_or(Span::from_secs(10)),
-        };
-        require!(terms.lease >= SHORTEST_LEASE, "lost_after", "must be at least {SHORTEST_LEASE}");
+        let terms = Terms::new(file.lost_after, file.kill_grace)?;
         Ok(Self { lineup: Lineup::new(file.scheduler, file.queue)?, terms, history: file.history })
     }
 }

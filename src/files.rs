@@ -122,7 +122,7 @@ fn without_position(error: &impl ToString) -> String {
 }
 
 /// The parsers' words for things, and the user's. A message that holds one is cut off after the replacement.
-const WORDING: [(&str, &str); 9] = [
+const WORDING: [(&str, &str); 10] = [
     (
         "invalid type: map, expected a sequence",
         "expected a list; in TOML, write the table's name in two brackets, as in [[job]]",
@@ -132,6 +132,7 @@ const WORDING: [(&str, &str); 9] = [
     ("expected u16", "expected a whole number from 0 to 65535"),
     ("expected u32", "expected a whole number from 0 to 4294967295"),
     ("expected u64", "expected a whole number from 0"),
+    ("expected f64", "expected a number"),
     ("expected i32", "expected a whole number"),
     ("expected struct", "expected a table of keys"),
     ("use from_str_multiple", "list several jobs under `job:` in one document"),

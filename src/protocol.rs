@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use bytes::Bytes as Data;
 use ohm_cellstate::{
-    AttemptId, Bytes, Devices, JobId, Name, NodeId, NodeSpec, Report, Rules, Span, StageId, TaskIndex, Time,
+    AttemptId, Bytes, Devices, JobId, Name, NodeId, NodeSpec, Report, Rules, Span, StageId, TaskIndex, Terms,
+    Time,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -57,32 +58,6 @@ pub struct CellId(pub u64);
 impl fmt::Display for CellId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:016x}", self.0)
-    }
-}
-
-/// The terms on which an agent may run tasks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Terms {
-    /// Tasks are stopped this long after the sending of the last heartbeat that was acknowledged.
-    pub lease: Span,
-    /// Between the polite signal and the forced one.
-    pub kill_grace: Span,
-}
-
-impl Terms {
-    pub fn heartbeat_every(&self) -> Span {
-        Span(self.lease.0 / 8).min(Span::from_secs(2))
-    }
-
-    /// Either side drops a link that has been silent this long.
-    pub fn silence(&self) -> Span {
-        self.lease.min(Span::from_secs(15))
-    }
-
-    /// How long after the last contact the node's tasks have surely stopped. The margin covers clock drift
-    /// and the time that a forced signal takes.
-    pub fn surely_stopped_after(&self) -> Span {
-        self.lease + self.kill_grace + Span(self.lease.0 / 20).max(Span::from_secs(1))
     }
 }
 

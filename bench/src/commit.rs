@@ -14,10 +14,12 @@ use ohm_cellstate::{
     Shape, ShapeId, StageSpec, State, Time, TransactionResult,
 };
 use ohm_schedulers::pool::{Clock, Observer, RoundReport, SharedCell, Step, Worker};
-use ohm_schedulers::{Lineup, PolicyName, Scheduler, SchedulerSpec};
+use ohm_schedulers::{Lineup, Placement, PolicyName, Scheduler, SchedulerSpec};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::Serialize;
+
+use crate::sim::conflict_fraction;
 
 const GIB: i64 = 1 << 30;
 /// Milli-CPU and GiB, in turn.
@@ -35,7 +37,6 @@ const TASKS: [(i64, i64); 8] = [
 ];
 /// A job has from 1 to this many tasks.
 const LARGEST_JOB: u32 = 39;
-const FULLNESS_PERCENT: i64 = 80;
 /// How many tasks a thread ends and submits between two rounds.
 const TURNOVER: usize = 256;
 
@@ -45,6 +46,9 @@ pub struct Settings {
     pub threads: u16,
     pub duration: Duration,
     pub seed: u64,
+    pub fullness_percent: u8,
+    /// Random placement, and nothing done to avoid conflicts.
+    pub is_plain_omega: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -59,6 +63,9 @@ pub struct Measured {
     pub transactions: u64,
     pub conflicts: u64,
     pub fallbacks: u64,
+    pub conflict_fraction: f64,
+    pub contended_fraction: f64,
+    pub is_plain_omega: bool,
 }
 
 impl fmt::Display for Measured {
@@ -90,7 +97,9 @@ impl Observer for Results {
     fn round_ended(&self, round: &RoundReport<'_>) {
         let count =
             |result| round.receipt.verdicts.iter().filter(|verdict| verdict.result == result).count() as u64;
-        self.all.fetch_add(round.receipt.verdicts.len() as u64, Relaxed);
+        let claiming =
+            round.proposal.transactions.iter().filter(|transaction| !transaction.claims.is_empty());
+        self.all.fetch_add(claiming.count() as u64, Relaxed);
         self.conflicts.fetch_add(count(TransactionResult::Conflict), Relaxed);
         self.fallbacks.fetch_add(count(TransactionResult::Fallback), Relaxed);
     }
@@ -99,8 +108,11 @@ impl Observer for Results {
 pub fn run(settings: Settings) -> Result<Measured> {
     let clock = Clock::start(Time::default());
     let mut cell = Cell::open(State::default(), clock.now());
-    let specs = (0..settings.threads)
-        .map(|thread| SchedulerSpec::new(&format!("bench-{thread}"), PolicyName::default()));
+    let specs = (0..settings.threads).map(|thread| SchedulerSpec {
+        placement: if settings.is_plain_omega { Placement::Random } else { Placement::default() },
+        avoid_conflicts: !settings.is_plain_omega,
+        ..SchedulerSpec::new(&format!("bench-{thread}"), PolicyName::default())
+    });
     let seatings = Lineup::new(specs.collect(), Vec::new())?.install(&mut cell)?;
     for (number, (cpu, gib)) in (0..settings.nodes).zip(NODES.into_iter().cycle()) {
         cell.join(NodeSpec::new(
@@ -121,7 +133,7 @@ pub fn run(settings: Settings) -> Result<Measured> {
         stages: TASKS.map(|(cpu, mib)| {
             StageSpec::new(1, Shape::from(Amounts::new(Milli(cpu), Bytes(mib << 20), Milli(0))))
         }),
-        unasked_cpu: capacity * FULLNESS_PERCENT / 100 / i64::from(settings.threads),
+        unasked_cpu: capacity * i64::from(settings.fullness_percent) / 100 / i64::from(settings.threads),
         waiting: 0,
         running: Vec::new(),
     });
@@ -143,6 +155,8 @@ pub fn run(settings: Settings) -> Result<Measured> {
         anyhow::Ok((state.room().ledger().used(QueueId::ROOT).cpu.0, state.attempts().count()))
     })?;
     ensure!(placements > 0, "nothing was placed");
+    let [transactions, conflicts, fallbacks] =
+        [&results.all, &results.conflicts, &results.fallbacks].map(|count| count.load(Relaxed));
     Ok(Measured {
         placements_per_s: (placements as f64 / seconds) as u64,
         nodes: settings.nodes,
@@ -151,9 +165,12 @@ pub fn run(settings: Settings) -> Result<Measured> {
         seconds,
         running_tasks,
         cpu_utilization: used as f64 / capacity as f64,
-        transactions: results.all.load(Relaxed),
-        conflicts: results.conflicts.load(Relaxed),
-        fallbacks: results.fallbacks.load(Relaxed),
+        transactions,
+        conflicts,
+        fallbacks,
+        conflict_fraction: conflict_fraction(conflicts, transactions),
+        contended_fraction: conflict_fraction(conflicts + fallbacks, transactions),
+        is_plain_omega: settings.is_plain_omega,
     })
 }
 

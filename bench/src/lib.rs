@@ -1,5 +1,11 @@
-//! Benchmarks. They use the production cell and schedulers, or drive the real binary from outside.
+//! The simulator and the benchmarks. They use the production cell and schedulers, or drive the real binary from outside.
 
 pub mod commit;
-mod report;
+pub mod conflicts;
+pub mod lab;
+pub mod report;
+pub mod scenario;
 pub mod service;
+pub mod sim;
+pub mod trace;
+pub mod work;

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 
-use crate::report;
+use crate::report::{self, Chart, Series, Unit};
 
 /// Nodes have 4 CPUs and 32 GiB; tasks ask for 0.1 CPU and 500 MiB.
 const TASKS_PER_NODE: u64 = 40;
@@ -67,13 +67,21 @@ impl Measured {
     }
 
     pub fn report(&self) -> String {
+        let share_within =
+            |(ms, rank): (&f64, u32)| (ms / 1e3, f64::from(rank) / self.latencies_ms.len() as f64);
         let body = html! {
             p { "Measured through the HTTP API of a real server, with every submission and placement synced to disk. "
                 "The nodes are simulated: they join over the real protocol and start no process." }
             (report::facts(&self.facts()))
             @if !self.latencies_ms.is_empty() {
-                h2 { "Share of idle submissions placed within a time" }
-                (report::distribution(&self.latencies_ms, "ms"))
+                (Chart {
+                    title: "Idle submissions that had been placed",
+                    x_name: "time since submission",
+                    x_unit: Unit::Seconds,
+                    x_marks: Vec::new(),
+                    y_unit: Unit::Percent,
+                    series: vec![Series::exact("", self.latencies_ms.iter().zip(1..).map(share_within))],
+                })
             }
         };
         report::page("ohm bench service", body)

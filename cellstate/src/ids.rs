@@ -99,7 +99,8 @@ impl AttemptId {
         self.0 >> Self::SLOT_BITS
     }
 
-    pub(crate) fn slot(self) -> usize {
+    /// No two live attempts share one, and they are reused, so a driver can keep a table by it.
+    pub fn slot(self) -> usize {
         self.0 as usize & (Self::SLOTS - 1)
     }
 }

@@ -329,11 +329,18 @@ impl Layout {
     }
 
     /// The queue that takes jobs under this name.
+    pub fn find_leaf(&self, name: &str) -> Option<QueueId> {
+        self.by_name.get(name).copied().filter(|id| self.queue(*id).scheduler.is_some())
+    }
+
+    /// The same, or why there is none.
     pub fn leaf(&self, name: &str) -> Result<QueueId, Invalid> {
+        if let Some(id) = self.find_leaf(name) {
+            return Ok(id);
+        }
         let leaves =
             || self.queues().filter(|(_, queue)| queue.scheduler.is_some()).map(|(_, queue)| &*queue.name);
         let cause = match self.by_name.get(name) {
-            Some(id) if self.queue(*id).scheduler.is_some() => return Ok(*id),
             Some(_) => format!("{name:?} has queues below it, and only those take jobs"),
             None => {
                 let some: Vec<_> = leaves().take(10).collect();

@@ -66,6 +66,11 @@ impl State {
         self.jobs.values().map(|job| &**job)
     }
 
+    /// Whether any job in its scope has a task that could be placed now.
+    pub fn has_ready_tasks(&self) -> bool {
+        self.ready_stages > 0
+    }
+
     pub fn last_job_id(&self) -> JobId {
         JobId(self.issued.job)
     }

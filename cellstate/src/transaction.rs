@@ -118,6 +118,13 @@ pub struct Verdict {
     pub hold_refusal: Option<Refusal>,
 }
 
+impl Verdict {
+    /// The claims that another scheduler's commit took their first choice from.
+    pub fn lost_races(&self) -> impl Iterator<Item = &Loss> {
+        self.losses.iter().filter(|loss| self.result != TransactionResult::Refused && loss.refusal.is_race())
+    }
+}
+
 /// A claim that did not get its first choice.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Loss {
@@ -126,4 +133,11 @@ pub struct Loss {
     /// Who last placed on the node, if that was after the version that was seen.
     pub rival: Option<SchedulerId>,
     pub used_fallback: bool,
+}
+
+impl Loss {
+    /// None if the race was lost to no one placement, as with a queue's limit.
+    pub fn winner(&self) -> Option<SchedulerId> {
+        self.rival.filter(|_| self.refusal.is_about_node())
+    }
 }

@@ -34,6 +34,10 @@ impl Milli {
     pub const fn whole(count: i64) -> Self {
         Self(count * 1000)
     }
+
+    pub fn as_f64(self) -> f64 {
+        self.0 as f64 / 1000.0
+    }
 }
 
 impl Span {
@@ -45,6 +49,14 @@ impl Span {
 
     pub const fn from_secs(seconds: i64) -> Self {
         Self(seconds * 1_000_000)
+    }
+
+    pub fn from_secs_f64(seconds: f64) -> Self {
+        Self((seconds * 1e6).round() as i64)
+    }
+
+    pub fn times(self, factor: f64) -> Self {
+        Self((self.0 as f64 * factor).round() as i64)
     }
 
     pub fn as_secs_f64(self) -> f64 {
@@ -148,7 +160,7 @@ impl FromStr for Span {
     fn from_str(text: &str) -> Result<Self, String> {
         let text = unsigned(text)?;
         let span = match text.parse::<f64>() {
-            Ok(seconds) if seconds.is_finite() => Some(Self((seconds * 1e6).round() as i64)),
+            Ok(seconds) if seconds.is_finite() => Some(Self::from_secs_f64(seconds)),
             _ => text
                 .parse::<jiff::Span>()
                 .and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()))
@@ -168,7 +180,7 @@ impl FromStr for Span {
 
 impl fmt::Display for Milli {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (self.0 as f64 / 1000.0).fmt(f)
+        self.as_f64().fmt(f)
     }
 }
 

@@ -18,6 +18,6 @@ mod walk;
 pub use explain::{Explanation, Reason, explain_unplaceable};
 pub use line::{Line, LineId, Position, Rank, Ranking, Wait};
 pub use policy::{Policy, PolicyName};
-pub use round::{Holding, Round};
+pub use round::{Holding, Round, RoundLimit};
 pub use scheduler::{Incidents, Scheduler, Seating, Update};
 pub use settings::{Backfill, Lineup, Placement, SchedulerSpec};

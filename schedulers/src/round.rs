@@ -16,6 +16,21 @@ use crate::{Line, LineId, Wait};
 /// Holds cost every placement in the cell a check, so one thread may not take them all.
 const HOLDS_PER_THREAD: usize = 8;
 
+/// How much one round may draft.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RoundLimit {
+    pub tasks: usize,
+    /// The last of these is given all that fits, whatever the policy asked for.
+    pub jobs: usize,
+}
+
+impl Default for RoundLimit {
+    /// Keeps the commit's critical section short.
+    fn default() -> Self {
+        Self { tasks: 256, jobs: usize::MAX }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Holding {
     InForce,
@@ -52,6 +67,7 @@ pub struct Round<'a> {
     pub(crate) now: Time,
     /// How many more tasks it may draft.
     pub(crate) budget: usize,
+    pub(crate) most_jobs: usize,
     /// Every task is given room without a node, and becomes a standing claim.
     pub(crate) is_rehearsal: bool,
     /// No node has room for even the smallest waiting task.
@@ -92,7 +108,10 @@ impl Round<'_> {
         };
         let (stage, mark) = (head.stage, self.replica.drafted().len());
         let undrafted = self.backlog.undrafted(stage);
-        let most = most.min(undrafted).min(self.budget.try_into().unwrap_or(u32::MAX));
+        let jobs = if self.is_rehearsal { self.plan.standing.len() } else { self.plan.transactions.len() };
+        let is_last_job = jobs + 1 >= self.most_jobs;
+        let most = if is_last_job { undrafted } else { most.min(undrafted) };
+        let most = most.min(self.budget.try_into().unwrap_or(u32::MAX));
         let is_gang = self.job(stage).gang;
         let result = match (self.is_rehearsal, is_gang) {
             (true, _) => self.rehearse(line, stage, most),
@@ -101,7 +120,7 @@ impl Round<'_> {
         };
         let drafted = self.replica.drafted().len() - mark;
         if drafted > 0 {
-            self.budget = self.budget.saturating_sub(drafted);
+            self.budget = if is_last_job { 0 } else { self.budget.saturating_sub(drafted) };
             self.claim_drafts(line, stage, mark, if is_gang { undrafted } else { drafted as u32 });
         }
         match result {

@@ -13,7 +13,7 @@ use crate::backlog::Backlog;
 use crate::chooser::Chooser;
 use crate::explain::explain_wait;
 use crate::round::{Plan, Shunned};
-use crate::{Explanation, Line, Policy, Reason, Round, SchedulerSpec, Wait};
+use crate::{Explanation, Line, Policy, Reason, Round, RoundLimit, SchedulerSpec, Wait};
 
 /// How long the neediest line may go without starting a task before it gets a hold.
 pub(crate) const PATIENCE: Span = Span::from_secs(30);
@@ -21,8 +21,6 @@ pub(crate) const PATIENCE: Span = Span::from_secs(30);
 const SWEEP_EVERY: Span = Span(HOLD_LIFETIME.0 / 3);
 /// How long to stay away from what failed for no reason that the replica can see.
 const REST: Span = Span::from_secs(1);
-/// Keeps the commit's critical section short.
-const TASKS_PER_ROUND: usize = 256;
 /// Enough to tell the cell that the scheduler waits, while no other does.
 const UNCONTENDED_STANDING_CLAIMS: usize = 4;
 
@@ -35,6 +33,7 @@ pub struct Seating {
     pub home: usize,
     pub homes: usize,
     pub seed: u64,
+    pub limit: RoundLimit,
 }
 
 impl Seating {
@@ -192,9 +191,10 @@ impl Scheduler {
         self.chooser.refresh(self.replica.state().room());
 
         // Every round looks at every user, so one with many does more, to spread that cost.
-        let budget = TASKS_PER_ROUND.max(self.backlog.users().count());
+        let budget = self.seating.limit.tasks.max(self.backlog.users().count());
         let mut round = Round {
             budget,
+            most_jobs: self.seating.limit.jobs,
             replica: &mut self.replica,
             backlog: &mut self.backlog,
             chooser: &mut self.chooser,

@@ -1,11 +1,12 @@
 //! The `[[scheduler]]` tables of a configuration.
 
 use ohm_cellstate::{
-    Cell, CommitMode, Detection, Invalid, JobSpec, Layout, Name, QueueSpec, Seat, ThreadId, require,
+    Cell, CommitMode, Detection, Invalid, JobSpec, Layout, Milli, Name, QueueSpec, Seat, Span, ThreadId,
+    require,
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{PolicyName, Seating};
+use crate::{PolicyName, RoundLimit, Seating};
 
 const MAX_THREADS: usize = 256;
 
@@ -29,6 +30,12 @@ pub struct SchedulerSpec {
     /// False is plain Omega: no home range, fallbacks or standing claims, and a loser rejoins the tail.
     #[serde(default = "yes")]
     pub avoid_conflicts: bool,
+
+    // Only the simulator reads these.
+    pub think_job: Option<Span>,
+    pub think_task: Option<Span>,
+    /// Its weight, where the nodes are split among the schedulers.
+    pub partition: Option<Milli>,
 }
 
 fn one() -> u16 {
@@ -52,6 +59,9 @@ impl SchedulerSpec {
             detection: Detection::default(),
             commit: CommitMode::default(),
             avoid_conflicts: yes(),
+            think_job: None,
+            think_task: None,
+            partition: None,
         }
     }
 }
@@ -109,6 +119,10 @@ impl Lineup {
         &self.schedulers
     }
 
+    pub fn queues(&self) -> &[QueueSpec] {
+        &self.queues
+    }
+
     /// The queue tree that it gives a new cell.
     pub fn layout(&self) -> Result<Layout, Invalid> {
         Layout::default().reconfigured(&self.queues, &self.seats())
@@ -123,7 +137,8 @@ impl Lineup {
         let homes = threads.clone().count();
         let seating = |(home, (spec, thread)): (usize, (&SchedulerSpec, u16))| {
             let scheduler = layout.scheduler_id(&spec.name).expect("it has just been seated");
-            Seating { spec: spec.clone(), id: ThreadId { scheduler, thread }, home, homes, seed: 0 }
+            let (id, limit) = (ThreadId { scheduler, thread }, RoundLimit::default());
+            Seating { spec: spec.clone(), id, home, homes, seed: 0, limit }
         };
         Ok(threads.enumerate().map(seating).collect())
     }

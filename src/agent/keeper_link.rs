@@ -20,7 +20,8 @@ use super::logs;
 use super::server_link::Runner;
 use super::wire::{self, FromKeeper, Machine, ToKeeper};
 use crate::home::{self, TOKEN_VARIABLE};
-use crate::protocol::{self, CellId, Inventory, Terms, ToServer};
+use crate::protocol::{self, CellId, Inventory, ToServer};
+use ohm_cellstate::Terms;
 
 const STUCK: &str = "the keeper does not answer";
 /// An agent that was itself frozen has not been listening, so the keeper always gets this long.

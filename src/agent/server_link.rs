@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use futures_util::{SinkExt, StreamExt};
-use ohm_cellstate::{NodeSpec, Time};
+use ohm_cellstate::{NodeSpec, Terms, Time};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
@@ -19,7 +19,7 @@ use tokio_tungstenite::{MaybeTlsStream, WebSocketStream, connect_async_with_conf
 use super::logs;
 use super::wire::{ToKeeper, boot_clock};
 use crate::home::Access;
-use crate::protocol::{self, CellId, Hello, Inventory, MAX_MESSAGE_BYTES, Terms, ToAgent, ToServer};
+use crate::protocol::{self, CellId, Hello, Inventory, MAX_MESSAGE_BYTES, ToAgent, ToServer};
 
 const FIRST_RETRY: Duration = Duration::from_millis(25);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use ohm_cellstate::{AttemptId, Exit, Milli, Report, Span, Time, Usage};
+use ohm_cellstate::{AttemptId, Exit, Milli, Report, Span, Terms, Time, Usage};
 use rustc_hash::FxHashMap;
 
 use super::next_tasks::{Assignment, NextTasks};
 use super::register::Register;
 use super::server_link::Runner;
 use super::wire::{ToKeeper, boot_clock};
-use crate::protocol::{CellId, Ended, Inventory, Order, SIMULATED_IDENTITY, Terms, ToServer};
+use crate::protocol::{CellId, Ended, Inventory, Order, SIMULATED_IDENTITY, ToServer};
 
 /// How often queued tasks are checked for having waited too long.
 const QUEUE_CHECK: Span = Span::from_millis(250);

@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::value_parser;
-use ohm_bench::{commit, service};
+use ohm_bench::{commit, conflicts, service};
 use ohm_cellstate::Span;
 use ohm_cellstate::limits::{MAX_NODES, MAX_SCHEDULERS};
 
-use super::output::Output;
+use super::output::{Output, titled_tables};
+use super::sim::{Page, advance, progress_bar};
 
 #[derive(clap::Subcommand)]
 pub enum BenchCommand {
@@ -24,6 +25,21 @@ pub enum BenchCommand {
         duration: Span,
         #[arg(long, default_value_t = 1)]
         seed: u64,
+    },
+    /// Conflict rates: ohm, plain Omega and the other architectures in the simulator, and real threads racing
+    Conflicts {
+        /// Simulated figures are means over so many
+        #[arg(long, default_value_t = 3, value_parser = value_parser!(u64).range(1..=100))]
+        seeds: u64,
+        /// Simulate only this long, for a quick look
+        #[arg(long, value_name = "DURATION")]
+        until: Option<Span>,
+        /// How long real threads race in each setting
+        #[arg(long, default_value = "500ms")]
+        duration: Span,
+        /// Also write a self-contained HTML report, with plots
+        #[arg(long, value_name = "FILE")]
+        report: Option<PathBuf>,
     },
     /// Durable placements per second and idle latency, through a real server and simulated nodes
     Service {
@@ -52,18 +68,31 @@ pub enum BenchCommand {
 pub async fn run(command: BenchCommand, output: Output) -> Result<()> {
     match command {
         BenchCommand::Commit { nodes, threads, duration, seed } => output.print(
-            &commit::run(commit::Settings { nodes, threads, duration: duration.into(), seed })?,
+            &commit::run(commit::Settings {
+                nodes,
+                threads,
+                duration: duration.into(),
+                seed,
+                fullness_percent: 80,
+                is_plain_omega: false,
+            })?,
             ToString::to_string,
         ),
+        BenchCommand::Conflicts { seeds, until, duration, report } => {
+            let (settings, page) =
+                (conflicts::Settings { seeds, until, race: duration.into() }, Page::create(report, &[])?);
+            let bar = progress_bar(settings.steps(), "racing and simulating")?;
+            let findings = conflicts::run(&settings, &advance(&bar))?;
+            bar.finish_and_clear();
+            page.write(|| findings.report())?;
+            output.print(&findings.document(), |_| titled_tables(findings.tables()))
+        }
         BenchCommand::Service { nodes, jobs, tasks, connections, probes, dir, report } => {
-            let program = std::env::current_exe()?;
+            let (program, page) = (std::env::current_exe()?, Page::create(report, &[])?);
             let measured =
                 service::run(&service::Settings { program, dir, nodes, jobs, tasks, connections, probes })
                     .await?;
-            if let Some(file) = report {
-                std::fs::write(&file, measured.report())
-                    .with_context(|| format!("cannot write {}", file.display()))?;
-            }
+            page.write(|| measured.report())?;
             output.print(&measured, ToString::to_string)
         }
     }

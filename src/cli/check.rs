@@ -3,12 +3,15 @@
 use std::path::Path;
 
 use anyhow::Result;
+use ohm_bench::sim::Plan;
 use ohm_cellstate::validate_jobs;
+use ohm_schedulers::Lineup;
 use serde_json::json;
 
 use super::job_file::{Kind, parse_jobs};
 use super::lists::bound;
 use super::output::{Output, counted, or_dash, plain, table};
+use super::sim::read_scenario;
 use crate::api::QueueView;
 use crate::config::Config;
 use crate::files::Document;
@@ -16,8 +19,13 @@ use crate::server::queue_views;
 
 pub fn check(file: &Path, output: Output) -> Result<()> {
     let document = Document::read(file)?;
-    if Kind::of(&document)? == Kind::Configuration {
-        let queues = queue_views(&Config::parse(&document)?.lineup.layout()?, |_| None);
+    let kind = Kind::of(&document)?;
+    if matches!(kind, Kind::Configuration | Kind::Scenario) {
+        let (what, lineup) = match kind {
+            Kind::Scenario => ("scenario", check_scenario(&document)?),
+            _ => ("configuration", Config::parse(&document)?.lineup),
+        };
+        let queues = queue_views(&lineup.layout()?, |_| None);
         let row = |queue: &QueueView| {
             let (guarantee, limit) =
                 (bound(queue.guarantee_percent, &queue.guarantee), bound(queue.limit_percent, &queue.limit));
@@ -31,7 +39,7 @@ pub fn check(file: &Path, output: Output) -> Result<()> {
         };
         let table = table(["QUEUE", "SCHEDULER", ">WEIGHT", ">GUARANTEE", ">LIMIT"], queues.iter().map(row));
         return output.print(&json!({ "queues": queues }), |_| {
-            format!("{} is a valid configuration\n{table}", plain(document.name()))
+            format!("{} is a valid {what}\n{table}", plain(document.name()))
         });
     }
     let jobs = validate_jobs(parse_jobs(&document)?).map_err(|fault| fault.within(document.name()))?;
@@ -44,4 +52,13 @@ pub fn check(file: &Path, output: Output) -> Result<()> {
             counted(tasks, "task")
         ))
     })
+}
+
+/// One that lacks nodes or work is checked as far as it can be without the trace that would bring them.
+fn check_scenario(document: &Document) -> Result<Lineup> {
+    let scenario = read_scenario(Some(document), &[])?;
+    if scenario.nodes.is_empty() || scenario.jobs.is_empty() && scenario.workloads.is_empty() {
+        return Ok(scenario.lineup);
+    }
+    Ok(Plan::new(scenario, None).map_err(|fault| fault.within(document.name()))?.lineup)
 }

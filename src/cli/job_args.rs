@@ -179,7 +179,6 @@ impl JobArgs {
             priority: flags.priority,
             gang: flags.gang.then_some(true),
             after: some(flags.after),
-            stage: None,
             command: some(flags.command),
             count: flags.count,
             each: flags.each_line.as_deref().map(read_lines).transpose()?.or(some(flags.each)),
@@ -200,6 +199,7 @@ impl JobArgs {
             max_per_node: flags.max_per_node,
             cwd: flags.cwd,
             env: Some(flags.env.iter().map(variable).collect::<Result<_, _>>()?),
+            ..JobRequest::default()
         })
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use ohm_bench::scenario::ScenarioFile;
 use ohm_cellstate::{Invalid, JobRequest, require};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -16,6 +17,7 @@ pub enum Kind {
     /// A list of `[[job]]` tables.
     Jobs,
     Configuration,
+    Scenario,
 }
 
 impl Kind {
@@ -34,15 +36,22 @@ impl Kind {
             keys.into_iter().flatten().map(|(key, _)| key.to_lowercase().replace('-', "_")).collect();
         require!(!keys.is_empty(), document.name(), "is empty");
         let has = |names: &[&str]| keys.iter().any(|key| names.contains(&key.trim_end_matches('s')));
-        Ok(if has(&["job"]) {
-            Self::Jobs
-        } else if has(&["command", "stage"]) {
-            Self::Job
-        } else if has(&Config::OWN_KEYS) || has(&["queue"]) && document.parse::<WithQueueName>().is_err() {
-            Self::Configuration
-        } else {
-            Self::Job
-        })
+        Ok(
+            if has(&ScenarioFile::OWN_KEYS) && !has(&["command", "stage"])
+                || has(&["job"]) && has(&["scheduler"])
+            {
+                Self::Scenario
+            } else if has(&["job"]) {
+                Self::Jobs
+            } else if has(&["command", "stage"]) {
+                Self::Job
+            } else if has(&Config::OWN_KEYS) || has(&["queue"]) && document.parse::<WithQueueName>().is_err()
+            {
+                Self::Configuration
+            } else {
+                Self::Job
+            },
+        )
     }
 }
 
@@ -50,6 +59,9 @@ pub fn parse_jobs(document: &Document) -> Result<Vec<JobRequest>, Invalid> {
     match Kind::of(document)? {
         Kind::Job => Ok(vec![document.parse()?]),
         Kind::Jobs => Ok(document.parse::<Submission>()?.job),
+        Kind::Scenario => {
+            Err(Invalid::new(document.name(), "is a scenario, not a job; give it to `ohm sim`"))
+        }
         Kind::Configuration => {
             Err(Invalid::new(document.name(), "is a configuration, not a job; give it with --config"))
         }

@@ -3,6 +3,7 @@
 mod bench;
 mod check;
 mod client;
+mod export;
 mod job_args;
 mod job_file;
 mod jobs;
@@ -12,6 +13,7 @@ mod output;
 mod progress;
 mod run;
 mod serve;
+mod sim;
 
 use std::io::ErrorKind;
 use std::path::PathBuf;
@@ -116,8 +118,15 @@ enum Command {
     Serve(serve::ServeArgs),
     /// Run a node
     Agent(serve::AgentArgs),
-    /// Validate a configuration or a job file
+    /// Validate a configuration, a job file or a scenario
     Check { file: PathBuf },
+    /// Print the server's history as a trace, for `ohm sim --trace`
+    Export {
+        #[arg(long, value_name = "DURATION", default_value = "7d")]
+        since: Span,
+    },
+    /// Simulate scenarios or replay a trace, with the real schedulers in virtual time
+    Sim(sim::SimArgs),
     /// Measure ohm on this machine
     #[command(subcommand)]
     Bench(bench::BenchCommand),
@@ -228,6 +237,8 @@ async fn execute(command: Command, output: Output) -> Result<ExitCode> {
         Command::Serve(args) => serve::serve(args, output).await,
         Command::Agent(args) => serve::agent(args, output).await,
         Command::Check { file } => check::check(&file, output),
+        Command::Export { since } => export::export(&client()?, since, output).await,
+        Command::Sim(args) => sim::simulate(args, output),
         Command::Bench(command) => bench::run(command, output).await,
         Command::Keeper { .. } => unreachable!("it runs without a runtime"),
     }?;

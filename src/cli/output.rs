@@ -6,6 +6,7 @@ use std::io::Write;
 use anyhow::Result;
 use comfy_table::{CellAlignment, Table, presets};
 use jiff::Timestamp;
+use ohm_bench::report;
 use ohm_cellstate::Span;
 use serde::Serialize;
 
@@ -59,9 +60,29 @@ pub fn plain(text: impl Display) -> String {
 
 /// A heading that starts with `>` has its column aligned to the right.
 pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(headings.map(|heading| heading.trim_start_matches('>')));
-    table.add_rows(rows.into_iter().map(|row| row.map(plain)));
+    table_of(&headings, rows)
+}
+
+pub fn titled_tables(tables: Vec<(impl Display, report::Table)>) -> String {
+    // A heading with a dot or a line in it is a key of a file, and is written as it is there.
+    let loud = |heading: &String| {
+        if heading.contains(['.', '_']) { heading.clone() } else { heading.to_uppercase() }
+    };
+    let titled = tables.into_iter().map(|(title, report::Table { headings, rows })| {
+        format!("{title}\n{}", table_of(&Vec::from_iter(headings.iter().map(loud)), rows))
+    });
+    Vec::from_iter(titled).join("\n\n")
+}
+
+fn table_of(
+    headings: &[impl AsRef<str>],
+    rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>,
+) -> String {
+    let (mut table, headings) = (Table::new(), headings.iter().map(AsRef::as_ref));
+    table
+        .load_style(presets::NOTHING)
+        .set_header(headings.clone().map(|heading| plain(heading.trim_start_matches('>'))));
+    table.add_rows(rows.into_iter().map(|row| row.into_iter().map(plain)));
     for (column, heading) in table.column_iter_mut().zip(headings) {
         column.set_padding((0, 2));
         if heading.starts_with('>') {
@@ -72,7 +93,7 @@ pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item =
 }
 
 pub fn seconds(seconds: f64) -> String {
-    Span((seconds * 1e6) as i64).to_string()
+    Span::from_secs_f64(seconds).to_string()
 }
 
 pub fn between(earlier: Timestamp, later: Timestamp) -> String {

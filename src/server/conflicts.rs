@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use ohm_cellstate::{Name, RefusalKind, Span, Time, TransactionResult};
+use ohm_cellstate::{Name, RefusalKind, Span, Time, Verdict};
 use ohm_schedulers::pool::RoundReport;
 
 use crate::api::ConflictView;
@@ -34,13 +34,8 @@ impl Conflicts {
             self.buckets.push_back((now + BUCKET, BTreeMap::new()));
         }
         let Some((_, bucket)) = self.buckets.back_mut() else { return };
-        let raced =
-            round.receipt.verdicts.iter().filter(|verdict| verdict.result != TransactionResult::Refused);
-        for loss in raced.flat_map(|verdict| &verdict.losses).filter(|loss| loss.refusal.is_race()) {
-            let winner = loss
-                .rival
-                .filter(|_| loss.refusal.is_about_node())
-                .map(|rival| layout.scheduler_name(rival).clone());
+        for loss in round.receipt.verdicts.iter().flat_map(Verdict::lost_races) {
+            let winner = loss.winner().map(|winner| layout.scheduler_name(winner).clone());
             let count =
                 bucket.entry((round.seating.spec.name.clone(), winner, (&loss.refusal).into())).or_default();
             count.claims += 1;

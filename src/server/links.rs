@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use ohm_cellstate::{Attempt, AttemptId, Cell, Exit, Name, NodeId, NodeSpec, Span, State, Time};
+use ohm_cellstate::{Attempt, AttemptId, Cell, Exit, Name, NodeId, NodeSpec, Span, State, Terms, Time};
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::{mpsc, oneshot};
 
 use super::orders;
 use super::recorder::{Durable, Editor};
-use crate::protocol::{Ended, Hello, LogRead, LogReply, Order, SIMULATED_IDENTITY, Sample, Terms, ToAgent};
+use crate::protocol::{Ended, Hello, LogRead, LogReply, Order, SIMULATED_IDENTITY, Sample, ToAgent};
 
 pub enum Outgoing {
     Items(Vec<ToAgent>),

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use ohm_cellstate::{
-    Change, Layout, NodeState, Outcome, RefusalKind, SchedulerId, Span, Start, State, TransactionResult,
-    WorkState,
+    Change, Layout, Name, NodeState, Outcome, RefusalKind, SchedulerId, Span, Start, State,
+    TransactionResult, WorkState,
 };
 use ohm_schedulers::pool::RoundReport;
 use ohm_schedulers::{Incidents, Lineup, SchedulerSpec};
@@ -20,6 +20,7 @@ use strum::VariantArray;
 
 use super::conflicts::Conflicts;
 use super::overview::Overview;
+use super::think::ThinkMeter;
 use crate::api::SchedulerView;
 
 pub struct Metrics {
@@ -43,6 +44,7 @@ struct PerScheduler {
     busy: Counter,
     waits: Histogram,
     longest_wait: Mutex<Span>,
+    think: Mutex<ThinkMeter>,
 }
 
 const INCIDENTS: [&str; 4] = ["panic", "disagreement", "missed_wakeup", "resync"];
@@ -128,6 +130,7 @@ impl Metrics {
                 placements: placements.with_label_values(&[name]),
                 transactions: TransactionResult::VARIANTS.iter().map(result).collect(),
                 incidents: INCIDENTS.map(|kind| incidents.with_label_values(&[name, kind])),
+                think: Mutex::default(),
                 busy: busy.with_label_values(&[name]),
                 waits: waits.with_label_values(&[name]),
                 longest_wait: Mutex::default(),
@@ -181,6 +184,7 @@ impl Metrics {
             .zip([panics, disagreements, swept, resyncs])
             .for_each(|(counter, count)| counter.inc_by(count));
         scheduler.busy.inc_by(round.busy.as_secs_f64());
+        scheduler.think.lock().record(round);
         let verdicts = round.proposal.transactions.iter().zip(&round.receipt.verdicts);
         for (_, verdict) in verdicts.filter(|(transaction, _)| !transaction.claims.is_empty()) {
             scheduler.transactions[verdict.result as usize].inc();
@@ -222,6 +226,11 @@ impl Metrics {
             .iter()
             .zip(&mut tally.jobs)
             .for_each(|(state, count)| add(&self.jobs_finished, state.into(), count));
+    }
+
+    /// For a job and for a task, of each scheduler that has placed any since the server started.
+    pub fn think_times(&self) -> impl Iterator<Item = (Name, (Span, Span))> {
+        self.schedulers.iter().filter_map(|(_, own)| Some((own.spec.name.clone(), own.think.lock().times()?)))
     }
 
     pub fn scheduler_views(&self) -> Vec<SchedulerView> {

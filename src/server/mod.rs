@@ -9,6 +9,7 @@ mod orders;
 mod overview;
 mod recorder;
 mod targets;
+mod think;
 mod views;
 mod why;
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use ohm_cellstate::{
-    Archive, AttemptId, Job, JobId, Name, Outcome, Program, Report, State, TaskId, Time, WorkState,
+    Archive, AttemptId, Job, JobId, Name, Outcome, Program, Report, StageId, State, TaskId, Time, WorkState,
 };
 use rusqlite::{Connection, OptionalExtension, Params, Row, params};
 use serde::de::DeserializeOwned;
@@ -119,6 +119,12 @@ impl Store {
         Ok(self.rows("SELECT body, finished FROM jobs WHERE id = ?", [key(id)], finished_job)?.pop())
     }
 
+    /// The oldest of the jobs that finished at or after a time.
+    pub fn first_finished_since(&self, time: Time) -> Result<Option<JobId>> {
+        let sql = "SELECT min(id) FROM jobs INDEXED BY jobs_by_age WHERE finished >= ?";
+        Ok(self.connection.query_one(sql, [time.0], |row| row.get::<_, Option<u64>>(0))?.map(JobId))
+    }
+
     /// The newest first.
     pub fn finished_jobs(&self, filter: &JobFilter, limit: usize) -> Result<Vec<FinishedJob>> {
         // A filter that is not given is written so that it keeps SQLite from no index.
@@ -193,6 +199,12 @@ impl Store {
             self.rows(sql, params![task.job.0, task.stage.0, task.index.0, limit], |row| decoded(row, 0))?;
         attempts.reverse();
         Ok(attempts)
+    }
+
+    /// The attempts of some of a stage's tasks; those of each task oldest first.
+    pub fn attempts_in(&self, stage: StageId, tasks: &Range<u32>) -> Result<Vec<PastAttempt>> {
+        let sql = "SELECT body FROM attempts WHERE job = ? AND stage = ? AND task >= ? AND task < ? ORDER BY task, sequence";
+        self.rows(sql, params![stage.job.0, stage.stage.0, tasks.start, tasks.end], |row| decoded(row, 0))
     }
 
     /// A job's attempts that wrote something, in the order in which they ended, from after `cursor`, which moves on.

@@ -237,6 +237,11 @@ impl Cell {
         }
     }
 
+    /// For a driver that skips over rounds which would only have renewed the holds.
+    pub fn prolong_holds(&mut self, by: Span) {
+        self.hold_terms.iter_mut().for_each(|terms| terms.lapses = terms.lapses + by);
+    }
+
     pub(super) fn next_lapse(&self) -> Option<Time> {
         self.hold_terms.iter().map(|terms| terms.lapses).min()
     }

@@ -55,6 +55,10 @@ impl News {
         self.room_freed |= other.room_freed;
     }
 
+    pub fn is_empty(self) -> bool {
+        self == Self::default()
+    }
+
     pub fn concerns(self, scheduler: SchedulerId, waits_for_room: bool) -> bool {
         self.work_for >> scheduler.0 & 1 == 1 || self.room_freed && waits_for_room
     }

@@ -14,8 +14,12 @@ const JOBS_TO_SET_ASIDE: usize = 3;
 const SET_ASIDE_FOR: Span = Span::from_secs(300);
 
 impl Cell {
+    pub fn find_node(&self, name: &str) -> Option<NodeId> {
+        self.node_ids.get(name).copied()
+    }
+
     pub fn node_id(&self, name: &str) -> Result<NodeId, Rejected> {
-        self.node_ids.get(name).copied().ok_or_else(|| {
+        self.find_node(name).ok_or_else(|| {
             let hint =
                 did_you_mean(name, self.state.room.nodes().take(1000).map(|(_, node)| &*node.spec.name));
             Rejected::NotFound(format!("there is no node {name:?}{hint}"))

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Amounts, Invalid, JobId, Name, NodeSpec, Span, StageId, StageIndex, TaskIndex};
+use super::check_amounts;
+use crate::{Amounts, Invalid, JobId, Milli, Name, NodeSpec, Span, StageId, StageIndex, TaskIndex, require};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct JobSpec {
@@ -26,7 +27,7 @@ impl JobSpec {
     }
 
     /// Says which of a submission's `jobs` a fault is in, if there is anything to tell it by.
-    pub(crate) fn locate(fault: Invalid, name: Option<&str>, position: usize, jobs: usize) -> Invalid {
+    pub fn locate(fault: Invalid, name: Option<&str>, position: usize, jobs: usize) -> Invalid {
         match name {
             Some(name) => fault.within(format_args!("job {name:?}")),
             None if jobs > 1 => fault.within(format_args!("job[{position}]")),
@@ -79,6 +80,17 @@ pub struct Shape {
 }
 
 impl Shape {
+    pub fn validate(&self) -> Result<(), Invalid> {
+        let gpu = self.demand.gpu;
+        let is_whole = gpu.0 % Milli::ONE.0 == 0;
+        require!(
+            gpu < Milli::ONE || is_whole,
+            "gpu",
+            "{gpu} is neither a part of one GPU nor a whole number"
+        );
+        check_amounts(&self.demand)
+    }
+
     pub fn selects(&self, node: &NodeSpec) -> bool {
         self.selector.iter().all(|(key, values)| node.label(key).is_some_and(|value| values.contains(value)))
     }

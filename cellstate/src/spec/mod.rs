@@ -4,12 +4,14 @@ mod job;
 mod node;
 mod queue;
 mod request;
+mod terms;
 mod validate;
 
 pub use job::{JobSpec, OnDisconnect, Parent, Program, Restart, Rules, Shape, StageSpec};
 pub use node::{NodeSpec, Speeds};
 pub use queue::{QueueSpec, Quota};
-pub use request::{After, Count, JobRequest, OneOf, Text};
+pub use request::{After, Count, Input, JobRequest, OneOf, Profile, Text};
+pub use terms::Terms;
 pub use validate::validate_jobs;
 
 use crate::limits::{

@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{OnDisconnect, Restart};
 use crate::units::NumberOrText;
-use crate::{Bytes, JobId, Milli, Span};
+use crate::{Bytes, JobId, Milli, Name, Span};
 
 /// A job, or one of its stages: a stage takes the per-task keys that it leaves out from its job.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -45,6 +45,32 @@ pub struct JobRequest {
     pub max_per_node: Option<u32>,
     pub cwd: Option<String>,
     pub env: Option<BTreeMap<String, Text>>,
+
+    // Only in a scenario, which takes them out before the rest is validated.
+    pub at: Option<Span>,
+    pub user: Option<Text>,
+    pub deadline: Option<Span>,
+    pub duration: Option<Span>,
+    pub durations: Option<Vec<Span>>,
+    pub profile: Option<Profile>,
+    pub inputs: Option<Vec<Input>>,
+}
+
+/// The resource that a task leans on most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Profile {
+    Cpu,
+    Disk,
+    Network,
+}
+
+/// Data that a task reads, and the nodes that have a copy.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Input {
+    pub size: Bytes,
+    pub nodes: Vec<Name>,
 }
 
 impl JobRequest {

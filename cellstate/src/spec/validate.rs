@@ -5,8 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::{
-    After, Invalid, JobRequest, JobSpec, Parent, Program, Rules, Shape, StageSpec, check_amounts, check_name,
-    did_you_mean,
+    After, Invalid, JobRequest, JobSpec, Parent, Program, Rules, Shape, StageSpec, check_name, did_you_mean,
 };
 use crate::limits::*;
 use crate::{Amounts, Milli, Name, Resource, Span, StageIndex, require};
@@ -30,6 +29,7 @@ pub fn validate_jobs(requests: Vec<JobRequest>) -> Result<Vec<JobSpec>, Invalid>
 }
 
 fn validate_job(mut request: JobRequest, siblings: &Names) -> Result<JobSpec, Invalid> {
+    refuse_scenario_keys(&request)?;
     let name = request.name.take().map(|name| Name::from(name.0));
     let length = name.as_ref().map_or(0, |name| name.len());
     require!(length <= MAX_NAME_BYTES, "name", "is longer than {MAX_NAME_BYTES} bytes");
@@ -55,6 +55,23 @@ fn validate_job(mut request: JobRequest, siblings: &Names) -> Result<JobSpec, In
         require!(tasks <= MAX_GANG_TASKS, "gang", "has more than {MAX_GANG_TASKS} tasks");
     }
     Ok(JobSpec { name, queue, priority, gang, after, stages })
+}
+
+fn refuse_scenario_keys(job: &JobRequest) -> Result<(), Invalid> {
+    for request in job.stage.iter().flatten().chain([job]) {
+        for (key, is_set) in [
+            ("at", request.at.is_some()),
+            ("user", request.user.is_some()),
+            ("deadline", request.deadline.is_some()),
+            ("duration", request.duration.is_some()),
+            ("durations", request.durations.is_some()),
+            ("profile", request.profile.is_some()),
+            ("inputs", request.inputs.is_some()),
+        ] {
+            require!(!is_set, key, "is a key only of the jobs in a scenario, for `ohm sim`");
+        }
+    }
+    Ok(())
 }
 
 fn validate_stages(requests: Vec<JobRequest>, job: &JobRequest) -> Result<Vec<StageSpec>, Invalid> {
@@ -122,8 +139,6 @@ fn validate_tasks(request: JobRequest, name: Name, after: Vec<StageIndex>) -> Re
 fn validate_shape(request: &JobRequest) -> Result<Shape, Invalid> {
     let (cpu, gpu) = (request.cpu.unwrap_or(Milli::ONE), request.gpu.unwrap_or_default());
     require!(cpu.0 > 0, "cpu", "must be more than 0");
-    let is_whole = gpu.0 % Milli::ONE.0 == 0;
-    require!(gpu < Milli::ONE || is_whole, "gpu", "{gpu} is neither a part of one GPU nor a whole number");
     let mut demand = Amounts::new(cpu, request.memory.unwrap_or_default(), gpu);
     for (name, count) in request.resources.iter().flatten() {
         require!(name != Resource::PORTS, "resources", "`{name}` has a key of its own");
@@ -133,10 +148,10 @@ fn validate_shape(request: &JobRequest) -> Result<Shape, Invalid> {
         require!(ports <= MAX_PORTS, "ports", "{ports} is over the limit of {MAX_PORTS}");
         demand.add_named(&Resource::PORTS.into(), ports.into());
     }
-    check_amounts(&demand)?;
     require!(request.max_per_node != Some(0), "max_per_node", "must be at least 1");
 
     let mut shape = Shape { demand, max_per_node: request.max_per_node, ..Shape::default() };
+    shape.validate()?;
     for (key, values) in request.selector.iter().flatten() {
         check_name("selector", key, "./")?;
         require!(

@@ -78,13 +78,10 @@ pub async fn schedulers(State(app): Shared) -> Json<Vec<SchedulerView>> {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct ConflictQuery {
-    since: Option<Span>,
+pub struct SinceQuery {
+    pub since: Option<Span>,
 }
 
-pub async fn conflicts(
-    State(app): Shared,
-    InQuery(query): InQuery<ConflictQuery>,
-) -> Json<Vec<ConflictView>> {
+pub async fn conflicts(State(app): Shared, InQuery(query): InQuery<SinceQuery>) -> Json<Vec<ConflictView>> {
     Json(app.metrics.conflicts.lock().since(app.clock.now() - query.since.unwrap_or(RECENT)))
 }

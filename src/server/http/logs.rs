@@ -2,14 +2,11 @@
 //!
 //! The history says which ended attempts wrote anything, so a million silent tasks cost no call to any node.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use axum::body::Body;
 use axum::extract::State;
-use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use base64::Engine;
 use ohm_cellstate::{AttemptId, Job, Name, Outcome, Target, TaskId, require};
@@ -17,8 +14,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Shared;
 use super::problem::{InPath, InQuery};
+use super::{Shared, json_lines};
 use crate::api::{LogData, LogLine, LogQuery, Problem};
 use crate::protocol::{LogChunk, LogRead, Order, PACE_EVERY, ToAgent};
 use crate::server::links::Link;
@@ -69,8 +66,7 @@ pub async fn stream(
     };
     let (job, target) = app.recorder.read(find).await?;
     require!(!query.pace || target.is_whole_job(), "pace", "is only for a whole job");
-    // Short, so that a client that does not read holds up only its own stream.
-    let (output, mut receiver) = mpsc::channel(2);
+    let (output, body) = json_lines();
     let reader = Reader {
         app: app.clone(),
         job,
@@ -89,10 +85,7 @@ pub async fn stream(
             () = app.stopping.cancelled() => {}
         }
     });
-    let body = futures_util::stream::poll_fn(move |context| {
-        receiver.poll_recv(context).map(|lines| lines.map(Ok::<Vec<u8>, Infallible>))
-    });
-    Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(body)))
+    Ok(body)
 }
 
 /// An attempt whose output is wanted.

@@ -1,14 +1,17 @@
 //! The routes, and who may call them.
 
 mod cluster;
+mod export;
 mod jobs;
 mod logs;
 mod problem;
 mod submit;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use axum::Router;
+use axum::body::Body;
 use axum::extract::ws::rejection::WebSocketUpgradeRejection;
 use axum::extract::{Request, State, WebSocketUpgrade};
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
@@ -17,7 +20,7 @@ use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use subtle::ConstantTimeEq;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, mpsc};
 
 use super::{App, agent_socket};
 use crate::api::Problem;
@@ -43,6 +46,7 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/v1/queues", get(cluster::queues))
         .route("/v1/schedulers", get(cluster::schedulers))
         .route("/v1/conflicts", get(cluster::conflicts))
+        .route("/v1/export", get(export::stream))
         .route_layer(middleware::from_fn_with_state(
             (app.clone(), Arc::new(Semaphore::new(MOST_REQUESTS))),
             admit_client,
@@ -117,6 +121,15 @@ async fn admit_agent(
         .max_frame_size(MAX_MESSAGE_BYTES)
         .read_buffer_size(16 << 10);
     Ok(upgrade.on_upgrade(|socket| agent_socket::serve(app, socket)))
+}
+
+/// An answer that is sent as it is made. The channel is short, so a client that does not read holds up only its own.
+fn json_lines() -> (mpsc::Sender<Vec<u8>>, Response) {
+    let (output, mut receiver) = mpsc::channel(2);
+    let body = futures_util::stream::poll_fn(move |context| {
+        receiver.poll_recv(context).map(|lines| lines.map(Ok::<Vec<u8>, Infallible>))
+    });
+    (output, ([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(body)).into_response())
 }
 
 /// Ready means that a change could be made durable now.

@@ -1,0 +1,43 @@
+//! Results for people: tables, CSV, and self-contained HTML pages that have no script and fetch nothing.
+
+mod chart;
+mod plots;
+mod tables;
+
+use std::borrow::Cow;
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+pub(crate) use self::chart::{Chart, Series, Unit};
+pub use self::plots::simulation_page;
+pub(crate) use self::plots::{details, sweep_plots};
+pub use self::tables::{Table, csv, notes, tables};
+
+pub(crate) fn page(title: &str, body: Markup) -> String {
+    html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width";
+                title { (title) }
+                style { (PreEscaped(include_str!("style.css"))) }
+            }
+            body { h1 { (title) } (body) }
+        }
+    }
+    .into_string()
+}
+
+pub(crate) fn facts(rows: &[(&str, String)]) -> Markup {
+    html! { table { @for (name, value) in rows { tr { th { (name) } td { (value) } } } } }
+}
+
+/// A field of CSV that a spreadsheet will not take for a formula.
+pub(crate) fn as_text(field: &str) -> Cow<'_, str> {
+    if field.starts_with(['=', '+', '-', '@', '\t', '\r']) {
+        format!("'{field}").into()
+    } else {
+        field.into()
+    }
+}

@@ -1,0 +1,297 @@
+//! The loop that moves virtual time from one thing that happens to the next.
+
+use std::iter::Peekable;
+
+use anyhow::{Error, Result};
+use itertools::Itertools;
+use ohm_cellstate::{Batch, Cell, Change, Fate, Span, State, Time};
+use ohm_schedulers::{Scheduler, Seating};
+
+use super::arrivals::{self, Arrivals};
+use super::attempts::AttemptLog;
+use super::jobs::Jobs;
+use super::machines::Machines;
+use super::offers::{ALLOCATOR_THINKS, Allocator};
+use super::tally::Tally;
+use super::thread::Thread;
+use super::{Observers, Plan, RunResult, Stuck};
+use crate::scenario::Architecture;
+
+/// After this long without a change, the schedulers' periodic rounds only renew their holds, and most are skipped.
+const SETTLES_IN: Span = Span::from_secs(60);
+/// Longer than any of the cell's own timers. With nothing else to come, a cell that stays as it is for so long is stuck.
+const STUCK_AFTER: Span = Span::from_secs(400);
+/// A thread with no work that is further behind than this, and than there are nodes, takes a new copy when it gets some.
+const CHANGES_SLEPT_THROUGH: u64 = 4096;
+const STEPS_PER_PROGRESS: u64 = 4096;
+const SMALLEST_PROGRESS: f64 = 0.01;
+const STUCK_JOBS_EXPLAINED: usize = 5;
+
+pub(super) struct Engine<'a> {
+    plan: &'a Plan<'a>,
+    cell: Cell,
+    threads: Vec<Thread>,
+    allocator: Option<Allocator>,
+    arrivals: Peekable<Arrivals<'a>>,
+    jobs: Jobs<'a>,
+    machines: Machines,
+    tally: Tally,
+    attempts: Option<AttemptLog<'a>>,
+    progress: Option<&'a dyn Fn(f64)>,
+    reported: f64,
+    checks_invariants: bool,
+    last_change: Time,
+    /// When a job last arrived, or a task started or ended.
+    last_progress: Time,
+}
+
+impl<'a> Engine<'a> {
+    pub fn new(plan: &'a Plan<'a>, seed: u64, observers: Observers<'a>) -> Result<Self> {
+        let mut cell = Cell::open(State::default(), Time::default());
+        let seatings = plan.running_lineup()?.install(&mut cell)?;
+        let machines = Machines::new(plan, seed, &mut cell)?;
+        cell.seal();
+        let thread = |seating: Seating| {
+            let limit = plan.round_limit(seating.id.scheduler);
+            Thread::new(Scheduler::new(Seating { seed, limit, ..seating }, &cell))
+        };
+        let threads: Vec<_> = seatings.into_iter().map(thread).collect();
+        Ok(Self {
+            allocator: (plan.scenario.architecture == Architecture::Offers)
+                .then(|| Allocator::new(threads.len())),
+            arrivals: arrivals::of(plan, seed).peekable(),
+            jobs: Jobs::new(plan),
+            tally: Tally::new(plan, seed),
+            attempts: observers.attempts.map(AttemptLog::new).transpose()?,
+            progress: observers.progress,
+            reported: 0.0,
+            checks_invariants: observers.checks_invariants,
+            last_change: Time::default(),
+            last_progress: Time::default(),
+            plan,
+            cell,
+            threads,
+            machines,
+        })
+    }
+
+    pub fn run(mut self) -> Result<RunResult> {
+        let until = self.plan.scenario.until;
+        let mut steps = 0u64;
+        let is_cut_off = loop {
+            match self.next_step()? {
+                Some(now) if until.is_none_or(|until| now <= until) => self.step(now)?,
+                next => break next.is_some(),
+            }
+            steps += 1;
+            if steps.is_multiple_of(STEPS_PER_PROGRESS) {
+                self.report_progress(self.part_done());
+            }
+        };
+        self.report_progress(1.0);
+        // Services run on, and stuck jobs wait on, to the end that was asked for.
+        let end = until.filter(|_| is_cut_off || !self.jobs.live().is_empty()).unwrap_or(self.last_progress);
+        self.tally.note_use(self.cell.state().room().ledger(), end);
+        let stuck = if is_cut_off { Vec::new() } else { self.stuck_jobs() };
+        self.attempts.map(AttemptLog::finish).transpose()?;
+        Ok(self.tally.result(self.plan, self.jobs, self.cell.state(), end, stuck))
+    }
+
+    /// When something next happens, unless nothing more can.
+    fn next_step(&mut self) -> Result<Option<Time>> {
+        if let Some(Err(error)) = self.arrivals.next_if(Result::is_err) {
+            return Err(error);
+        }
+        let arrival = self.arrivals.peek().and_then(|job| job.as_ref().ok()).map(|job| job.at);
+        if arrival.is_none() && self.jobs.live().is_empty() {
+            return Ok(None);
+        }
+        let (commit, alarm) = (self.threads.iter())
+            .fold((Time::NEVER, Time::NEVER), |(commit, alarm), thread| {
+                (commit.min(thread.commits_at()), alarm.min(thread.alarm()))
+            });
+        let offer = self.allocator.as_ref().map_or(Time::NEVER, Allocator::next_due);
+        let sure = arrival.unwrap_or(Time::NEVER).min(commit).min(offer).min(self.machines.next_due());
+
+        let (now, spell) = (self.cell.now(), self.machines.next_spell());
+        let mut alarm = if self.allocator.is_some() { Time::NEVER } else { alarm };
+        let quiet_for = now - self.last_change;
+        if quiet_for >= SETTLES_IN && commit == Time::NEVER && alarm < sure.min(spell) {
+            alarm = alarm.max(now + quiet_for).min(sure).min(spell);
+            self.cell.prolong_holds(alarm - now);
+        }
+        let next = sure.min(spell).min(alarm).min(self.cell.next_deadline().unwrap_or(Time::NEVER));
+        // A job may be waiting for a node's spell to pass, and hardly any lasts twenty times the mean.
+        let spells = self.plan.scenario.spells.iter().filter_map(|spell| spell.lasts);
+        let is_stuck = sure == Time::NEVER
+            && next > self.last_progress + STUCK_AFTER + spells.max().unwrap_or_default().times(20.0);
+        Ok((!is_stuck).then_some(next))
+    }
+
+    fn step(&mut self, now: Time) -> Result<()> {
+        self.cell.advance(now);
+        self.machines.report(&mut self.cell)?;
+        // So that a job which arrives now finds its parents as they are now.
+        self.publish()?;
+        while let Some(job) = self.arrivals.next_if(|job| job.as_ref().is_ok_and(|job| job.at <= now)) {
+            self.jobs.submit(job?, &mut self.cell, &mut self.tally);
+            self.last_progress = now;
+        }
+        self.publish()?;
+
+        if let Some(offered) =
+            self.allocator.as_mut().and_then(|allocator| allocator.offer(&mut self.threads, &mut self.cell))
+        {
+            self.publish()?;
+            self.threads[offered].decide(
+                &self.cell,
+                ALLOCATOR_THINKS,
+                self.plan,
+                &mut self.jobs,
+                &mut self.tally,
+            );
+        }
+        // Threads take turns, a round each, until all are thinking or asleep.
+        let mut has_acted = true;
+        while std::mem::take(&mut has_acted) {
+            for at in 0..self.threads.len() {
+                if self.allocator.is_none() && self.threads[at].wants_round(now) {
+                    self.threads[at].decide(
+                        &self.cell,
+                        Span::ZERO,
+                        self.plan,
+                        &mut self.jobs,
+                        &mut self.tally,
+                    );
+                }
+                if self.threads[at].commits_at() <= now {
+                    self.commit(at)?;
+                    has_acted = true;
+                }
+            }
+        }
+        if self.last_change == now {
+            self.trim_log();
+        }
+        if self.last_progress == now || self.cell.state().room().ledger().capacity() != self.tally.capacity()
+        {
+            self.tally.note_use(self.cell.state().room().ledger(), now);
+        }
+        if self.checks_invariants {
+            self.cell.state().check_invariants().map_err(Error::msg)?;
+        }
+        Ok(())
+    }
+
+    fn commit(&mut self, thread: usize) -> Result<()> {
+        let Some(proposal) = self.threads[thread].take_proposal() else { return Ok(()) };
+        if let Some(allocator) = &mut self.allocator {
+            allocator.release(thread, &mut self.cell);
+        }
+        let receipt = self.cell.commit(&proposal);
+        self.tally.note_commit(&proposal, &receipt, &self.jobs);
+        self.publish()?;
+        self.threads[thread].hear(&proposal, &receipt, &self.cell);
+        Ok(())
+    }
+
+    /// Seals what the cell has changed, and carries it out, which may change more.
+    fn publish(&mut self) -> Result<()> {
+        loop {
+            let (batch, news) = self.cell.seal();
+            if !news.is_empty() {
+                self.threads.iter_mut().for_each(|thread| thread.news.merge(news));
+            }
+            let Some(batch) = batch else { return Ok(()) };
+            self.last_change = batch.at;
+            if let Some(attempts) = &mut self.attempts {
+                batch.changes.iter().try_for_each(|change| attempts.note(change, self.cell.state()))?;
+            }
+            if !self.carry_out(&batch) {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Says whether it has changed the cell.
+    fn carry_out(&mut self, batch: &Batch) -> bool {
+        fn placement(change: &Change) -> Option<&ohm_cellstate::Placement> {
+            if let Change::Placed(placement) = change { Some(placement) } else { None }
+        }
+        let (now, mut changes, mut stopping) = (batch.at, batch.changes.iter().peekable(), Vec::new());
+        let mut concerns_allocator = false;
+        while let Some(change) = changes.next() {
+            match change {
+                Change::Placed(first) => {
+                    let is_alike = |next: &&Change| {
+                        placement(next).is_some_and(|next| next.task.stage_id() == first.task.stage_id())
+                    };
+                    let rest = changes.peeking_take_while(is_alike).filter_map(placement);
+                    self.jobs.start(first, rest, &self.cell, &mut self.machines, &mut self.tally);
+                    self.last_progress = now;
+                }
+                Change::Ended(ending) => {
+                    if matches!(ending.fate, Fate::Failed | Fate::Cancelled) {
+                        self.jobs.note_failure(ending.task.job);
+                    }
+                    (self.last_progress, concerns_allocator) = (now, true);
+                }
+                Change::Aborted { stage, .. } => self.jobs.note_failure(stage.job),
+                Change::StageOpened(stage) if let Some(job) = self.jobs.get_mut(stage.job) => {
+                    _ = job.ready.get_or_insert(now)
+                }
+                Change::JobFinished(job) => self.jobs.finish(*job, now, &mut self.tally),
+                Change::Stopping { attempt, .. } => stopping.push(*attempt),
+                Change::JobAdded(_) | Change::NodeSet { .. } | Change::BackoffEnded(_) => {
+                    concerns_allocator = true
+                }
+                _ => {}
+            }
+        }
+        if let Some(allocator) = self.allocator.as_mut().filter(|_| concerns_allocator) {
+            allocator.start_timer(now);
+        }
+        stopping.iter().for_each(|attempt| self.machines.stop(*attempt, &mut self.cell));
+        !stopping.is_empty()
+    }
+
+    fn trim_log(&mut self) {
+        let (state, threads) = (self.cell.state(), self.threads.iter());
+        let bearable = CHANGES_SLEPT_THROUGH.max(state.room().node_slots() as u64);
+        let keeps_up = |thread: &&Thread| {
+            thread.scheduler.is_waiting() || state.version().since(thread.version()) <= bearable
+        };
+        let oldest = threads.filter(keeps_up).map(Thread::version).min().unwrap_or(state.version());
+        self.cell.drop_changes_before(oldest);
+    }
+
+    fn report_progress(&mut self, done: f64) {
+        if let Some(advance) =
+            self.progress.filter(|_| done - self.reported >= SMALLEST_PROGRESS || done == 1.0)
+        {
+            advance(done - std::mem::replace(&mut self.reported, done));
+        }
+    }
+
+    fn part_done(&self) -> f64 {
+        let all =
+            self.plan.trace.map_or(0, |trace| trace.contents.jobs) + self.plan.scenario.jobs.len() as u64;
+        // Half for arriving and half for finishing.
+        let by_jobs = (2 * self.tally.jobs() - self.jobs.live().len() as u64) as f64 / (2 * all) as f64;
+        let by_time = self.plan.scenario.until.map_or(0.0, |until| self.cell.now().0 as f64 / until.0 as f64);
+        if self.plan.scenario.workloads.is_empty() { by_jobs.max(by_time) } else { by_time }
+    }
+
+    fn stuck_jobs(&mut self) -> Vec<Stuck> {
+        let (state, now) = (self.cell.state(), self.cell.now());
+        let waiting = state.jobs().sorted_by_key(|job| job.id).filter_map(|job| {
+            let stage = job.stage_ids().find(|stage| job.ready_tasks(stage.stage) > 0)?;
+            let explanation = self.threads.iter().find_map(|thread| thread.scheduler.explain(stage, now))?;
+            Some(Stuck {
+                job: job.name.clone().unwrap_or_else(|| job.id.to_string().into()),
+                why: explanation.detail,
+            })
+        });
+        waiting.take(STUCK_JOBS_EXPLAINED).collect()
+    }
+}

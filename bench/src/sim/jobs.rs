@@ -1,0 +1,220 @@
+//! The unfinished jobs of a run: submitting them, starting their tasks on the machines, and booking their ends.
+
+use ohm_cellstate::{
+    Archive, Bytes, Cell, Input, JobId, JobSpec, Name, NodeId, Parent, Placement, QueueId, SchedulerId, Span,
+    StageIndex, Time,
+};
+use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
+
+use super::Plan;
+use super::machines::{Machines, Rack, Task, transfer_time};
+use super::plan::PARTITION;
+use super::tally::Tally;
+use crate::scenario::Architecture;
+use crate::work::{Arrival, Inputs, JobKey, Work};
+
+pub(super) struct LiveJob {
+    pub queue: QueueId,
+    /// The configured scheduler of its queue.
+    pub scheduler: SchedulerId,
+    pub submitted: Time,
+    pub deadline: Option<Span>,
+    pub critical_path: Span,
+    pub is_service: bool,
+    /// When the last job that it comes after had succeeded, if that has happened.
+    pub ready: Option<Time>,
+    pub has_been_decided: bool,
+    pub has_started: bool,
+    pub has_failed: bool,
+    key: Option<JobKey>,
+    work: SmallVec<[Work; 1]>,
+    first_stage_ran: Option<Box<Whereabouts>>,
+}
+
+/// How many of a stage's tasks ran on each node, in each rack, and in all.
+#[derive(Default)]
+struct Whereabouts {
+    by_node: FxHashMap<NodeId, u32>,
+    by_rack: FxHashMap<Rack, u32>,
+    tasks: u32,
+}
+
+pub(super) struct Jobs<'a> {
+    plan: &'a Plan<'a>,
+    live: FxHashMap<JobId, LiveJob>,
+    /// A parent that is in neither of these has succeeded, or was before the trace.
+    live_by_key: FxHashMap<JobKey, JobId>,
+    failed: FxHashSet<JobKey>,
+    usual_user: Name,
+}
+
+impl<'a> Jobs<'a> {
+    pub fn new(plan: &'a Plan<'_>) -> Self {
+        let (live, live_by_key, failed) = Default::default();
+        Self { plan, live, live_by_key, failed, usual_user: "user".into() }
+    }
+
+    pub fn live(&self) -> &FxHashMap<JobId, LiveJob> {
+        &self.live
+    }
+
+    pub fn get_mut(&mut self, id: JobId) -> Option<&mut LiveJob> {
+        self.live.get_mut(&id)
+    }
+
+    pub fn submit(&mut self, job: Arrival, cell: &mut Cell, tally: &mut Tally) {
+        let (plan, critical_path) = (self.plan, job.critical_path());
+        tally.note_arrival(&job);
+        let Arrival { key, after, name, user, queue: named, priority, gang, deadline, stages, .. } = job;
+        let leaf = |name: &Name| Some((plan.layout.find_leaf(name)?, name.clone()));
+        let (queue, queue_name) = named.as_ref().and_then(leaf).unwrap_or_else(|| {
+            let usual = plan.usual_queue.as_ref().and_then(leaf).expect("the plan has checked every queue");
+            if let Some(named) = &named {
+                tally.adjusted.add(
+                    &format!("its queue is not here, so it went to {:?}", usual.1),
+                    1,
+                    format_args!("queue {named}"),
+                );
+            }
+            usual
+        });
+        let scheduler = plan.layout.queue(queue).scheduler.expect("a leaf has a scheduler");
+        let (mut stages, work): (Vec<_>, SmallVec<[Work; 1]>) = stages.into_iter().unzip();
+        if plan.scenario.architecture == Architecture::Partitioned {
+            let own_nodes = (PARTITION.into(), vec![plan.layout.scheduler_name(scheduler).clone()]);
+            stages.iter_mut().for_each(|stage| {
+                std::sync::Arc::make_mut(&mut stage.shape).selector.push(own_nodes.clone())
+            });
+        }
+        let is_service = stages.iter().any(|stage| stage.rules.is_service());
+        let is_doomed = after.iter().any(|parent| self.failed.contains(parent));
+        let after: Vec<_> =
+            after.iter().filter_map(|key| self.live_by_key.get(key)).copied().map(Parent::Job).collect();
+        let ready = after.is_empty().then(|| cell.now());
+        let spec = JobSpec { name: name.clone(), queue: queue_name, priority, gang, after, stages };
+        let submitted = match is_doomed {
+            true => Err("it comes after a job that did not succeed".into()),
+            false => {
+                let user = user.as_ref().unwrap_or(&self.usual_user);
+                cell.submit(user, vec![spec], &Archive::new())
+                    .map(|ids| ids[0])
+                    .map_err(|rejected| rejected.to_string())
+            }
+        };
+        match submitted {
+            Err(cause) => {
+                tally.refused.add(
+                    &cause,
+                    1,
+                    name.unwrap_or_else(|| format!("at {}", Span(cell.now().0)).into()),
+                );
+                self.failed.extend(key);
+            }
+            Ok(id) => {
+                let shuffles = work.iter().any(|work| matches!(work.inputs, Inputs::Shuffled(_)));
+                self.live_by_key.extend(key.map(|key| (key, id)));
+                let job = LiveJob {
+                    queue,
+                    scheduler,
+                    submitted: cell.now(),
+                    deadline,
+                    critical_path,
+                    is_service,
+                    ready,
+                    has_been_decided: false,
+                    has_started: false,
+                    has_failed: false,
+                    key,
+                    work,
+                    first_stage_ran: shuffles.then(Box::default),
+                };
+                self.live.insert(id, job);
+            }
+        }
+    }
+
+    /// The placements are all of one stage.
+    pub fn start<'p>(
+        &mut self,
+        first: &'p Placement,
+        rest: impl Iterator<Item = &'p Placement>,
+        cell: &Cell,
+        machines: &mut Machines,
+        tally: &mut Tally,
+    ) {
+        let (id, now) = (first.task.stage_id(), cell.now());
+        let job = self.live.get_mut(&id.job).expect("a job is live until it finishes");
+        let stage = cell.state().stage(id).expect("a task has just been placed for it");
+        tally.note_start(job, now);
+        let work = &job.work[id.stage.index()];
+        let (mut tasks, mut waited) = (0, 0.0);
+        for Placement { attempt, task, charge, .. } in [first].into_iter().chain(rest) {
+            let transfer = match &work.inputs {
+                Inputs::None | Inputs::Unplaced(_) => Span::ZERO,
+                Inputs::Listed(inputs) => read_time(
+                    inputs.get(task.index.index()).unwrap_or(&inputs[0]),
+                    charge.node,
+                    cell,
+                    machines,
+                    tally,
+                ),
+                Inputs::Shuffled(size) => job
+                    .first_stage_ran
+                    .as_ref()
+                    .map_or(Span::ZERO, |ran| ran.fetch_time(*size, charge.node, machines)),
+            };
+            if let Some(ran) = job.first_stage_ran.as_mut().filter(|_| id.stage == StageIndex(0)) {
+                *ran.by_node.entry(charge.node).or_default() += 1;
+                *ran.by_rack.entry(machines.rack(charge.node)).or_default() += 1;
+                ran.tasks += 1;
+            }
+            let (duration, time_limit) = (work.durations.of(task.index), stage.spec.rules.time_limit);
+            machines.start(
+                *attempt,
+                charge.node,
+                Task { duration, profile: work.profile, transfer, time_limit },
+                now,
+            );
+            (tasks, waited) = (tasks + 1, waited + (now - stage.ready_since(task.index)).0 as f64);
+        }
+        machines.note_ends();
+        tally.note_task_waits(job.scheduler, tasks, waited / 1e6);
+    }
+
+    pub fn note_failure(&mut self, id: JobId) {
+        self.live.entry(id).and_modify(|job| job.has_failed = true);
+    }
+
+    pub fn finish(&mut self, id: JobId, now: Time, tally: &mut Tally) {
+        let job = self.live.remove(&id).expect("a job finishes once");
+        tally.note_finish(&job, now);
+        if let Some(key) = job.key {
+            self.live_by_key.remove(&key);
+            self.failed.extend(job.has_failed.then_some(key));
+        }
+    }
+}
+
+/// From the nearest copy.
+fn read_time(input: &Input, node: NodeId, cell: &Cell, machines: &Machines, tally: &mut Tally) -> Span {
+    let copies = || input.nodes.iter().filter_map(|name| cell.find_node(name));
+    let is_local = copies().any(|copy| copy == node);
+    tally.note_read(is_local);
+    match copies().any(|copy| machines.rack(copy) == machines.rack(node)) {
+        _ if is_local => Span::ZERO,
+        true => transfer_time(input.size, Bytes(0)),
+        false => transfer_time(Bytes(0), input.size),
+    }
+}
+
+impl Whereabouts {
+    /// An equal part of `size` comes from each task.
+    fn fetch_time(&self, size: Bytes, node: NodeId, machines: &Machines) -> Span {
+        let here = self.by_node.get(&node).copied().unwrap_or(0);
+        let in_rack = self.by_rack.get(&machines.rack(node)).copied().unwrap_or(0);
+        let part =
+            |tasks: u32| Bytes((size.0 as f64 * f64::from(tasks) / f64::from(self.tasks.max(1))) as i64);
+        transfer_time(part(in_rack - here), part(self.tasks - in_rack))
+    }
+}
