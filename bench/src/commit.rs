@@ -9,12 +9,14 @@ use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
 use ohm_cellstate::{
     Amounts, Archive, AttemptId, Batch, Bytes, Cell, Change, Exit, JobSpec, Milli, Name, NodeSpec, QueueId,
     Shape, ShapeId, StageSpec, State, Time, TransactionResult,
 };
-use ohm_schedulers::pool::{Clock, Observer, RoundReport, SharedCell, Step, Worker};
+use ohm_schedulers::pool::{Clock, Observer, RoundReport, SharedCell, Worker};
 use ohm_schedulers::{Lineup, Placement, PolicyName, Scheduler, SchedulerSpec};
+use parking_lot::Mutex;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::Serialize;
@@ -91,9 +93,20 @@ struct Results {
     all: AtomicU64,
     conflicts: AtomicU64,
     fallbacks: AtomicU64,
+    /// By scheduler, what has been placed that its thread has not yet heard of. The cell too places, on standing claims.
+    placed: Vec<Mutex<Vec<(AttemptId, ShapeId)>>>,
 }
 
 impl Observer for Results {
+    fn sealed(&self, batch: &Arc<Batch>) {
+        let placements = batch.changes.iter().filter_map(Change::placement);
+        for (scheduler, placements) in &placements.chunk_by(|placement| placement.scheduler) {
+            self.placed[scheduler.index()]
+                .lock()
+                .extend(placements.map(|placement| (placement.attempt, placement.charge.shape)));
+        }
+    }
+
     fn round_ended(&self, round: &RoundReport<'_>) {
         let count =
             |result| round.receipt.verdicts.iter().filter(|verdict| verdict.result == result).count() as u64;
@@ -121,11 +134,16 @@ pub fn run(settings: Settings) -> Result<Measured> {
         ))?;
     }
     let capacity = cell.state().room().ledger().capacity().cpu.0;
-    let results = Arc::new(Results::default());
+    let results = Arc::new(Results {
+        placed: seatings.iter().map(|_| Mutex::default()).collect(),
+        ..Results::default()
+    });
     let shared = SharedCell::new(cell, clock, results.clone());
 
     let loads = seatings.into_iter().map(|seating| Load {
         queue: seating.spec.name.clone(),
+        placed: &results.placed[seating.id.scheduler.index()],
+        is_blocked: false,
         rng: ChaCha8Rng::seed_from_u64(settings.seed.wrapping_add(seating.home as u64)),
         worker: Worker::new(&shared, |cell| Scheduler::new(seating, cell)),
         shared: &shared,
@@ -178,6 +196,9 @@ pub fn run(settings: Settings) -> Result<Measured> {
 struct Load<'a> {
     worker: Worker,
     shared: &'a SharedCell,
+    placed: &'a Mutex<Vec<(AttemptId, ShapeId)>>,
+    /// Its last turn placed nothing, so only ends will make room.
+    is_blocked: bool,
     queue: Name,
     owner: Name,
     rng: ChaCha8Rng,
@@ -215,7 +236,8 @@ impl Load<'_> {
     /// Ends some tasks, picked at random, submits jobs to make up for them, and runs a round.
     fn turn(&mut self, ends: usize) -> u64 {
         // No more than the round can replace, nor than would make the cell noticeably less full.
-        let ends = ends.saturating_sub(self.waiting).min(self.running.len().div_ceil(100));
+        let ends = if self.is_blocked { TURNOVER } else { ends.saturating_sub(self.waiting) };
+        let ends = ends.min(self.running.len().div_ceil(100));
         let ended: Vec<_> = (0..ends)
             .map(|_| self.running.swap_remove(self.rng.random_range(0..self.running.len())))
             .collect();
@@ -238,21 +260,12 @@ impl Load<'_> {
             cell.submit(&self.owner, jobs, &Archive::new()).expect("the jobs are valid");
         });
         self.worker.wake();
-        match self.worker.step() {
-            Step::Busy(Some(batch)) => self.note_placements(&batch),
-            _ => 0,
-        }
-    }
-
-    fn note_placements(&mut self, batch: &Batch) -> u64 {
+        self.worker.step();
         let before = self.running.len();
-        for change in &batch.changes {
-            if let Change::Placed(placement) = change {
-                self.running.push((placement.attempt, placement.charge.shape));
-            }
-        }
+        self.running.append(&mut self.placed.lock());
         let placed = self.running.len() - before;
         self.waiting = self.waiting.saturating_sub(placed);
+        self.is_blocked = placed == 0;
         placed as u64
     }
 }

@@ -161,6 +161,11 @@ pub enum Fate {
 }
 
 impl Change {
+    #[inline]
+    pub fn placement(&self) -> Option<&Placement> {
+        if let Self::Placed(placement) = self { Some(placement) } else { None }
+    }
+
     /// The job whose tasks this change moves.
     #[inline]
     pub fn job(&self) -> Option<JobId> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use crate::limits::MAX_FALLBACKS;
 use crate::{
     AttemptId, JobId, NodeId, Refusal, SchedulerId, StageId, StageIndex, TaskIndex, ThreadId, Version,
 };
@@ -43,13 +44,15 @@ pub struct Proposal {
     pub standing: Vec<StandingClaim>,
 }
 
+pub type Fallbacks = SmallVec<[NodeId; MAX_FALLBACKS]>;
+
 /// One job's part of a proposal. One for a gang is all-or-nothing whatever the mode.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Transaction {
     pub job: JobId,
     pub claims: SmallVec<[Claim; 1]>,
     /// Tried for lost claims, after all first choices.
-    pub fallbacks: SmallVec<[NodeId; 8]>,
+    pub fallbacks: Fallbacks,
     pub hold: Option<Box<HoldRequest>>,
 }
 
@@ -93,7 +96,7 @@ pub struct StandingClaim {
 pub struct Receipt {
     /// One for each transaction, in order.
     pub verdicts: Vec<Verdict>,
-    /// Several schedulers wait for room, so standing claims are being served.
+    /// Several threads wait for room, so standing claims are being served.
     pub is_contended: bool,
 }
 

@@ -3,11 +3,13 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use ohm_cellstate::{Amounts, Ask, BLOCK, Charge, NodeId, Room, ShapeId, nodes_in};
+use ohm_cellstate::limits::MAX_FALLBACKS;
+use ohm_cellstate::{Amounts, Ask, BLOCK, Charge, Fallbacks, NodeId, Room, ShapeId, nodes_in};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use smallvec::SmallVec;
 
+use crate::territory::Territory;
 use crate::{Placement, Seating};
 
 /// How many rounds of freed blocks are remembered. A shape that was not used for longer starts afresh.
@@ -16,7 +18,7 @@ const REMEMBERED_ROUNDS: usize = 32;
 const SPREAD_BLOCKS: usize = 4;
 /// `random` draws this often before it counts the nodes that fit.
 const BLIND_DRAWS: usize = 8;
-const FALLBACKS: usize = 8;
+const FALLBACKS_PER_BLOCK: usize = 4;
 /// A hold's nodes are the emptiest of this many times as many that could take the task.
 const HOLD_SAMPLE: usize = 8;
 const HOLD_NODES: usize = 128;
@@ -34,13 +36,14 @@ struct Leads {
     node_epoch: u64,
     /// Where `pack` last put one in this generation. If another fits there, nowhere is tighter.
     last: Option<NodeId>,
+    /// How many homes, in the thread's order, this generation has found full.
+    full_homes: usize,
 }
 
 #[derive(Debug)]
 pub(crate) struct Chooser {
     placement: Placement,
-    /// This thread's part of the nodes: the nth of so many.
-    home: (usize, usize),
+    territory: Territory,
     rng: ChaCha8Rng,
     leads: Vec<Leads>,
     /// The blocks where room was freed in each recent generation; the last is still being filled.
@@ -61,7 +64,7 @@ impl Chooser {
         rng.set_stream(seating.home as u64);
         Self {
             placement: seating.spec.placement,
-            home: if seating.spec.avoid_conflicts { (seating.home, seating.homes) } else { (0, 1) },
+            territory: Territory::of(seating),
             rng,
             leads: Vec::new(),
             freed: VecDeque::from([Bits::new()]),
@@ -105,6 +108,7 @@ impl Chooser {
             .unwrap_or_default();
         open.fill(0);
         self.freed.push_back(open);
+        self.territory.resize(room.node_slots());
         let total = room.ledger().capacity();
         self.weights = [total.cpu.0, total.memory.0, total.gpu.0].map(|total| 1.0 / total.max(1) as f32);
     }
@@ -126,18 +130,15 @@ impl Chooser {
     #[inline]
     pub fn choose(&mut self, room: &Room, ask: &Ask, avoid: &[NodeId]) -> Option<Charge> {
         let admit = |node| if avoid.contains(&node) { None } else { room.admits(ask, node).ok() };
-        let ranges = self.ranges(room);
         match self.placement {
-            Placement::Pack => self.search(room, ask.shape).pack(ranges, admit),
+            Placement::Pack => self.search(room, ask.shape).pack(admit),
             Placement::Spread => {
                 self.cursor += BLOCK;
-                let [home, after, before] = ranges;
-                let start = home.start + self.cursor % home.len().max(1) / BLOCK * BLOCK;
-                self.search(room, ask.shape)
-                    .spread([start..home.end, home.start..start, after, before], admit)
+                let cursor = self.cursor;
+                self.search(room, ask.shape).spread(cursor, admit)
             }
             Placement::Random => {
-                let [home, ..] = ranges;
+                let home = self.territory.ranges()[0].clone();
                 let all = 0..room.node_slots();
                 let elsewhere = (home != all).then_some(all);
                 [home].into_iter().chain(elsewhere).find_map(|range| self.draw(room, ask.shape, range, admit))
@@ -170,17 +171,21 @@ impl Chooser {
         .find_map(admit)
     }
 
-    /// Nodes with room to spare, from the far end of the home range: where this thread and others look last.
-    pub fn fallbacks(&mut self, room: &Room, shape: ShapeId) -> SmallVec<[NodeId; FALLBACKS]> {
-        let ranges = self.ranges(room);
-        let (mut search, mut nodes) = (self.search(room, shape), SmallVec::new());
-        for mut range in ranges {
-            while nodes.len() < FALLBACKS
-                && let Some((block, mask)) = search.last_block(range.clone())
-            {
-                let highest_first =
-                    nodes_in(0, mask.reverse_bits()).map(|lane| (block + 1) * BLOCK - 1 - lane.index());
-                nodes.extend(highest_first.map(NodeId::from_index).take(FALLBACKS - nodes.len()));
+    /// Nodes with room to spare, a few from each block, so that one rival is unlikely to have taken them all.
+    /// They are from the middle of its free nodes, which neither the owner of a home nor a visitor takes first.
+    pub fn fallbacks(&mut self, room: &Room, shape: ShapeId) -> Fallbacks {
+        let (mut search, mut nodes) = (self.search(room, shape), Fallbacks::new());
+        for mut range in search.homes[search.leads.full_homes..].iter().cloned() {
+            while let Some((block, mask)) = search.last_block(range.clone()) {
+                let passed = (mask.count_ones() as usize).saturating_sub(FALLBACKS_PER_BLOCK) / 2;
+                nodes.extend(
+                    nodes_in(block, mask)
+                        .skip(passed)
+                        .take(FALLBACKS_PER_BLOCK.min(MAX_FALLBACKS - nodes.len())),
+                );
+                if nodes.len() == MAX_FALLBACKS {
+                    return nodes;
+                }
                 range.end = block * BLOCK;
             }
         }
@@ -191,7 +196,7 @@ impl Chooser {
     pub fn hold_nodes(&mut self, room: &Room, shape: ShapeId, tasks: u32) -> Vec<NodeId> {
         let wanted = HOLD_NODES.max(4 * tasks as usize);
         let could_hold = |node: &NodeId| room.is_open(*node) && room.could_hold(shape, *node).is_ok();
-        let nodes = self.ranges(room).into_iter().flatten().map(NodeId::from_index);
+        let nodes = self.territory.ranges().iter().cloned().flatten().map(NodeId::from_index);
         let mut nodes: Vec<_> = nodes.filter(could_hold).take(HOLD_SAMPLE * wanted).collect();
         if nodes.len() > wanted {
             nodes.select_nth_unstable_by(wanted, |a, b| {
@@ -200,14 +205,6 @@ impl Chooser {
             nodes.truncate(wanted);
         }
         nodes
-    }
-
-    /// The home range, the nodes after it, and those before it.
-    #[inline]
-    fn ranges(&self, room: &Room) -> [Range<usize>; 3] {
-        let ((nth, parts), nodes) = (self.home, room.node_slots());
-        let (start, end) = (nodes * nth / parts, nodes * (nth + 1) / parts);
-        [start..end, end..nodes, 0..start]
     }
 
     #[inline]
@@ -229,9 +226,10 @@ impl Chooser {
                     leads.blocks.iter_mut().zip(freed).for_each(|(blocks, freed)| *blocks |= freed);
                 }
             }
-            (leads.generation, leads.node_epoch, leads.last) = (self.generation, self.node_epoch, None);
+            (leads.generation, leads.node_epoch) = (self.generation, self.node_epoch);
+            (leads.last, leads.full_homes) = (None, 0);
         }
-        Search { room, shape, leads, weights: self.weights }
+        Search { room, shape, leads, homes: self.territory.ranges(), weights: self.weights }
     }
 }
 
@@ -254,44 +252,45 @@ struct Search<'a> {
     room: &'a Room,
     shape: ShapeId,
     leads: &'a mut Leads,
+    homes: &'a [Range<usize>],
     weights: [f32; 3],
 }
 
 impl Search<'_> {
     /// The tightest fit in the first block that has one. Taking the first keeps the later blocks empty.
     #[inline]
-    fn pack(
-        &mut self,
-        ranges: [Range<usize>; 3],
-        admit: impl Fn(NodeId) -> Option<Charge>,
-    ) -> Option<Charge> {
+    fn pack(&mut self, admit: impl Fn(NodeId) -> Option<Charge>) -> Option<Charge> {
         if let Some(charge) = self.leads.last.and_then(&admit) {
             return Some(charge);
         }
-        for mut range in ranges {
-            while let Some((block, mask)) = self.next_block(range.clone()) {
-                if let Some(charge) = self.best_in(block, mask, 1.0, &admit) {
+        for (visit, mut range) in self.homes.iter().cloned().enumerate().skip(self.leads.full_homes) {
+            let is_own = visit == 0;
+            let mut is_full = true;
+            while let Some((block, mask)) =
+                if is_own { self.next_block(range.clone()) } else { self.last_block(range.clone()) }
+            {
+                if let Some(charge) = self.best_in(block, mask, 1.0, !is_own, &admit) {
                     self.leads.last = Some(charge.node);
                     return Some(charge);
                 }
-                range.start = (block + 1) * BLOCK;
+                is_full = false;
+                if is_own { range.start = (block + 1) * BLOCK } else { range.end = block * BLOCK }
             }
+            self.leads.full_homes += usize::from(is_full && visit == self.leads.full_homes);
         }
         None
     }
 
-    /// The emptiest node of the first few blocks with room; among equals, the first.
-    fn spread(
-        &mut self,
-        ranges: [Range<usize>; 4],
-        admit: impl Fn(NodeId) -> Option<Charge>,
-    ) -> Option<Charge> {
+    /// The emptiest node of the first few blocks with room, from `cursor` on in the thread's home.
+    fn spread(&mut self, cursor: usize, admit: impl Fn(NodeId) -> Option<Charge>) -> Option<Charge> {
+        let (home, others) = (&self.homes[0], self.homes[1..].iter().cloned());
+        let start = home.start + cursor % home.len().max(1) / BLOCK * BLOCK;
         let mut found = SmallVec::<[Charge; SPREAD_BLOCKS]>::new();
-        for mut range in ranges {
+        for (visit, mut range) in [start..home.end, home.start..start].into_iter().chain(others).enumerate() {
             while found.len() < SPREAD_BLOCKS
                 && let Some((block, mask)) = self.next_block(range.clone())
             {
-                found.extend(self.best_in(block, mask, -1.0, &admit));
+                found.extend(self.best_in(block, mask, -1.0, visit > 1, &admit));
                 range.start = (block + 1) * BLOCK;
             }
         }
@@ -299,19 +298,22 @@ impl Search<'_> {
         found.into_iter().min_by(|a, b| fullness(a).total_cmp(&fullness(b)))
     }
 
-    /// The admitted node with the least emptiness times `sign`.
+    /// The admitted node with the least emptiness times `sign`. Among equals the first, or for a visitor the last.
     #[inline]
     fn best_in(
         &self,
         block: usize,
         mut mask: u64,
         sign: f32,
+        is_visit: bool,
         admit: impl Fn(NodeId) -> Option<Charge>,
     ) -> Option<Charge> {
         loop {
             let scored =
                 nodes_in(block, mask).map(|node| (sign * emptiness(self.room, self.weights, node), node));
-            let (_, best) = scored.reduce(|best, other| if other.0 < best.0 { other } else { best })?;
+            let (_, best) = scored.reduce(|best, other| {
+                if other.0 < best.0 || is_visit && other.0 == best.0 { other } else { best }
+            })?;
             if let Some(charge) = admit(best) {
                 return Some(charge);
             }

@@ -13,6 +13,7 @@ pub mod pool;
 mod round;
 mod scheduler;
 mod settings;
+mod territory;
 mod walk;
 
 pub use explain::{Explanation, Reason, explain_unplaceable};

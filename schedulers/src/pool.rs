@@ -152,7 +152,7 @@ impl SharedCell {
         self.guarded.lock()
     }
 
-    fn publish(&self, guarded: &mut Guarded) -> Option<Arc<Batch>> {
+    fn publish(&self, guarded: &mut Guarded) {
         let (batch, news) = guarded.cell.seal();
         batch.iter().for_each(|batch| self.observer.sealed(batch));
         for mailbox in &mut guarded.mailboxes {
@@ -166,14 +166,13 @@ impl SharedCell {
                 _ = mailbox.calls.send(Call::Wake);
             }
         }
-        batch
     }
 }
 
 /// What came of one round.
 pub enum Step {
-    /// It proposed something or has news, so another round should follow. The batch is that of its commit.
-    Busy(Option<Arc<Batch>>),
+    /// It proposed something or has news, so another round should follow.
+    Busy,
     /// Nothing can be done until it is woken.
     Idle,
 }
@@ -228,10 +227,10 @@ impl Worker {
             scheduler.catch_up(update);
         }
         let proposal = scheduler.decide(began);
-        let (receipt, batch, update, sleeps) = shared.locked(|guarded| {
+        let (receipt, update, sleeps) = shared.locked(|guarded| {
             guarded.cell.advance(shared.clock.now());
             let receipt = guarded.cell.commit(&proposal);
-            let batch = shared.publish(guarded);
+            shared.publish(guarded);
             // Judged and marked under the lock, so room that is freed just now cannot go unnoticed.
             let mailbox = &mut guarded.mailboxes[self.mailbox];
             let has_news =
@@ -239,7 +238,7 @@ impl Worker {
             let sleeps = proposal.transactions.is_empty() && !has_news;
             mailbox.sleeps = sleeps.then(|| scheduler.is_waiting());
             let update = (!sleeps).then(|| guarded.fetch(self.mailbox, scheduler));
-            (receipt, batch, update, sleeps)
+            (receipt, update, sleeps)
         });
         scheduler.catch_up(update.unwrap_or(Update::Batches(Vec::new())));
         let now = shared.clock.now();
@@ -255,7 +254,7 @@ impl Worker {
             busy: now - began,
         });
         self.is_behind = sleeps;
-        if sleeps && !scheduler.has_news() { Step::Idle } else { Step::Busy(batch) }
+        if sleeps && !scheduler.has_news() { Step::Idle } else { Step::Busy }
     }
 
     fn run(mut self) {
@@ -265,7 +264,7 @@ impl Worker {
             let now = self.shared.clock.now();
             questions.drain(..).for_each(|(stage, answer)| answer(self.scheduler.explain(stage, now)));
             let first = match step {
-                Step::Busy(_) => Err(RecvTimeoutError::Timeout),
+                Step::Busy => Err(RecvTimeoutError::Timeout),
                 Step::Idle => match self.scheduler.next_deadline(now) {
                     Some(due) => self.calls.recv_deadline(self.shared.clock.instant(due)),
                     None => self.calls.recv().map_err(Into::into),

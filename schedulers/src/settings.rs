@@ -110,7 +110,12 @@ impl Lineup {
                 spec.queues.extend([JobSpec::DEFAULT_QUEUE.into(), "".into()]);
             }
         }
-        let lineup = Self { schedulers, queues };
+        Self { schedulers: Vec::new(), queues }.with_schedulers(schedulers)
+    }
+
+    /// The same queues, served by schedulers that are derived from valid ones.
+    pub fn with_schedulers(self, schedulers: Vec<SchedulerSpec>) -> Result<Self, Invalid> {
+        let lineup = Self { schedulers, ..self };
         lineup.layout()?;
         Ok(lineup)
     }

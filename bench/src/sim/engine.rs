@@ -215,18 +215,15 @@ impl<'a> Engine<'a> {
 
     /// Says whether it has changed the cell.
     fn carry_out(&mut self, batch: &Batch) -> bool {
-        fn placement(change: &Change) -> Option<&ohm_cellstate::Placement> {
-            if let Change::Placed(placement) = change { Some(placement) } else { None }
-        }
         let (now, mut changes, mut stopping) = (batch.at, batch.changes.iter().peekable(), Vec::new());
         let mut concerns_allocator = false;
         while let Some(change) = changes.next() {
             match change {
                 Change::Placed(first) => {
                     let is_alike = |next: &&Change| {
-                        placement(next).is_some_and(|next| next.task.stage_id() == first.task.stage_id())
+                        next.placement().is_some_and(|next| next.task.stage_id() == first.task.stage_id())
                     };
-                    let rest = changes.peeking_take_while(is_alike).filter_map(placement);
+                    let rest = changes.peeking_take_while(is_alike).filter_map(Change::placement);
                     self.jobs.start(first, rest, &self.cell, &mut self.machines, &mut self.tally);
                     self.last_progress = now;
                 }

@@ -147,7 +147,7 @@ impl<'a> Plan<'a> {
         } else if self.scenario.architecture == Architecture::Offers {
             specs.iter_mut().for_each(|spec| spec.avoid_conflicts = false);
         }
-        Lineup::new(specs, self.lineup.queues().to_vec())
+        self.lineup.clone().with_schedulers(specs)
     }
 
     pub(super) fn round_limit(&self, running: SchedulerId) -> RoundLimit {

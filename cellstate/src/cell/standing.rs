@@ -1,14 +1,16 @@
 //! Standing claims: how shares hold across schedulers of very different speeds.
 //!
 //! Freed room goes to the queue that is furthest under its share in the same critical section that frees it,
-//! so the quicker scheduler cannot take it first. Room that no standing claim fits stays free for anyone.
+//! so the quicker scheduler cannot take it first, and threads do not all race for it. Within a queue it goes to the user
+//! with the lowest share, and then to the threads in turn. Room that no standing claim fits stays free for anyone.
 
+use std::cmp::Ordering;
 use std::collections::VecDeque;
 
 use super::Cell;
 use super::commit::Grant;
 use crate::limits::MAX_STANDING_CLAIMS;
-use crate::{NodeId, StandingClaim, ThreadId};
+use crate::{Job, NodeId, StandingClaim, ThreadId, Version};
 
 /// How far down a list the cell looks for a claim that fits.
 const LOOKAHEAD: usize = 4;
@@ -18,12 +20,15 @@ const LOOKAHEAD: usize = 4;
 pub(super) struct List {
     by: ThreadId,
     claims: VecDeque<StandingClaim>,
+    /// When it last got room, or else began to wait.
+    served: Version,
 }
 
 impl Cell {
     pub(super) fn post_standing_claims(&mut self, by: ThreadId, claims: &[StandingClaim]) {
         let was_contended = self.is_contended();
-        self.standing.retain(|list| list.by != by);
+        let old = self.standing.extract_if(.., |list| list.by == by).next();
+        let served = old.map_or(self.state.version, |list| list.served);
         let is_allowed = |claim: &&StandingClaim| {
             let is_served = self
                 .state
@@ -35,7 +40,7 @@ impl Cell {
             claims.iter().take(MAX_STANDING_CLAIMS).filter(is_allowed).cloned().collect();
         if !claims.is_empty() {
             let at = self.standing.partition_point(|list| list.by < by);
-            self.standing.insert(at, List { by, claims });
+            self.standing.insert(at, List { by, claims, served });
         }
         // Lists are kept short while they are not served, so now is the time for longer ones.
         if !was_contended && self.is_contended() {
@@ -44,7 +49,7 @@ impl Cell {
     }
 
     pub(super) fn is_contended(&self) -> bool {
-        self.standing.windows(2).any(|pair| pair[0].by.scheduler != pair[1].by.scheduler)
+        self.standing.len() > 1
     }
 
     pub(super) fn serve_standing_claims(&mut self, freed: &[NodeId]) {
@@ -54,7 +59,8 @@ impl Cell {
         let earlier = self.unsealed.len();
         for node in freed {
             while let Some((list, position, grant)) = self.neediest_claim(*node) {
-                let List { by, claims } = &mut self.standing[list];
+                let List { by, claims, served } = &mut self.standing[list];
+                *served = self.state.version;
                 let scheduler = by.scheduler;
                 claims[position].tasks -= 1;
                 if claims[position].tasks == 0 {
@@ -93,11 +99,18 @@ impl Cell {
                 let is_shunned = stage.record(task).failed_on == Some(node) && could_go_elsewhere();
                 let is_wanted = is_accepted && !is_shunned && room.within_limits(&ask).is_ok();
                 let charge = room.admits(&ask, node).ok().filter(|_| is_wanted)?;
-                Some((job.queue, (at, position, Grant { ask, task, charge, original: None })))
+                Some((job, list.served, (at, position, Grant { ask, task, charge, original: None })))
             })
         };
         let fitting =
             self.standing.iter().enumerate().filter_map(first_fit).filter(|_| self.slots.available() > 0);
-        fitting.min_by(|a, b| room.ledger.compare(a.0, b.0)).map(|(_, found)| found)
+        let users = |a: &Job, b: &Job| match a.account == b.account {
+            true => Ordering::Equal,
+            false => room.ledger.user_share(a.account).cmp(&room.ledger.user_share(b.account)),
+        };
+        let neediest = fitting.min_by(|(a, a_served, _), (b, b_served, _)| {
+            room.ledger.compare(a.queue, b.queue).then_with(|| users(a, b)).then(a_served.cmp(b_served))
+        });
+        neediest.map(|(.., found)| found)
     }
 }

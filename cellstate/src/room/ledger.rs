@@ -66,6 +66,11 @@ impl Ledger {
         self.standing_with(queue, self.used(queue))
     }
 
+    /// A user's dominant share of the cell, in one queue.
+    pub fn user_share(&self, user: AccountId) -> Share {
+        self.account(user).used.dominant_share(&self.capacity, Milli::ONE)
+    }
+
     /// A queue's standing if it had `used` in use.
     pub(crate) fn standing_with(&self, queue: QueueId, used: &Amounts) -> Standing {
         let queue = self.layout.queue(queue);

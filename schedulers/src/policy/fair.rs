@@ -32,9 +32,7 @@ impl Child {
         let ledger = round.state().room().ledger();
         match self {
             Self::Queue(queue) => ledger.standing(queue),
-            Self::User(user) => {
-                Standing::Over(ledger.account(user).used.dominant_share(ledger.capacity(), Milli::ONE))
-            }
+            Self::User(user) => Standing::Over(ledger.user_share(user)),
         }
     }
 }
