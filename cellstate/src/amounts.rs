@@ -71,6 +71,7 @@ impl Amounts {
         Self { cpu, memory, gpu, named: Vec::new() }
     }
 
+    #[inline]
     pub fn named(&self) -> &[(Name, i64)] {
         &self.named
     }
@@ -108,14 +109,14 @@ impl Amounts {
         }
     }
 
-    /// [`Amounts::add`] for one task or node, where the limits rule out an overflow. `sign` is 1 or -1.
+    /// [`Amounts::add`] for tasks that have room, where the limits rule out an overflow.
     #[inline(always)]
-    pub(crate) fn add_one(&mut self, other: &Self, sign: i64) {
-        self.cpu.0 += sign * other.cpu.0;
-        self.memory.0 += sign * other.memory.0;
-        self.gpu.0 += sign * other.gpu.0;
+    pub(crate) fn add_tasks(&mut self, other: &Self, tasks: i64) {
+        self.cpu.0 += tasks * other.cpu.0;
+        self.memory.0 += tasks * other.memory.0;
+        self.gpu.0 += tasks * other.gpu.0;
         if !other.named.is_empty() {
-            self.add_all_named(other, sign);
+            self.add_all_named(other, tasks);
         }
     }
 
@@ -138,10 +139,28 @@ impl Amounts {
             .filter(|(_, amount)| *amount != 0)
     }
 
+    /// For each resource that `demand` asks for, what these amounts have and what it asks.
+    #[inline(always)]
+    fn for_each_asked(&self, demand: &Self, mut visit: impl FnMut(i64, i64)) {
+        let pairs =
+            [(self.cpu.0, demand.cpu.0), (self.memory.0, demand.memory.0), (self.gpu.0, demand.gpu.0)];
+        pairs.into_iter().filter(|(_, asked)| *asked != 0).for_each(|(own, asked)| visit(own, asked));
+        demand.named.iter().for_each(|(name, asked)| visit(self.count_of(name), *asked));
+    }
+
+    #[inline]
+    pub fn covers(&self, demand: &Self) -> bool {
+        let mut covers = true;
+        self.for_each_asked(demand, |own, asked| covers &= own >= asked);
+        covers
+    }
+
     /// How many times `demand` fits in these amounts.
+    #[inline]
     pub fn holds(&self, demand: &Self) -> u32 {
-        let times = demand.iter().map(|(resource, asked)| self.get(&resource).max(0) / asked).min();
-        times.and_then(|times| times.try_into().ok()).unwrap_or(u32::MAX)
+        let mut times = i64::from(u32::MAX);
+        self.for_each_asked(demand, |own, asked| times = times.min(own.max(0) / asked));
+        times as u32
     }
 
     /// The largest fraction of `total` in any resource, divided by `weight`. A total of zero is ignored.

@@ -166,6 +166,26 @@ impl Change {
         if let Self::Placed(placement) = self { Some(placement) } else { None }
     }
 
+    #[inline]
+    pub fn ending(&self) -> Option<&Ending> {
+        if let Self::Ended(ending) = self { Some(ending) } else { None }
+    }
+
+    /// Whether both start, or both end, tasks of one stage in the same way, so that they can be booked together.
+    #[inline(always)]
+    pub fn is_like(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Placed(a), Self::Placed(b)) => {
+                a.task.stage_id() == b.task.stage_id() && (a.start, a.sure_end) == (b.start, b.sure_end)
+            }
+            (Self::Ended(a), Self::Ended(b)) => {
+                a.task.stage_id() == b.task.stage_id()
+                    && (a.was_queued, a.outcome, a.fate) == (b.was_queued, b.outcome, b.fate)
+            }
+            _ => false,
+        }
+    }
+
     /// The job whose tasks this change moves.
     #[inline]
     pub fn job(&self) -> Option<JobId> {

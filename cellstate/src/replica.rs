@@ -54,17 +54,17 @@ impl Replica {
         &self.state
     }
 
-    /// Applies the next batch. `before` sees each change first.
+    /// Applies the next batch. `before` first sees each run of changes that are [alike](Change::is_like).
     #[inline]
-    pub fn catch_up(&mut self, batch: &Batch, before: impl FnMut(&Change, &State)) {
+    pub fn catch_up(&mut self, batch: &Batch, mut before: impl FnMut(&[Change])) {
         assert_eq!(batch.from, self.state.version, "a replica takes every batch, in order");
         assert!(self.draft.is_empty(), "changes are applied to the true state");
-        self.state.apply_batch(batch, before);
+        self.state.apply_in_runs(batch, Change::is_like, |run, _| before(run));
     }
 
     #[inline]
     pub fn draft(&mut self, ask: Ask, charge: Charge) {
-        self.state.room.reserve(&ask, charge, 1);
+        self.state.room.reserve(&ask, [charge], 1);
         self.draft.push((ask, Some(charge)));
     }
 
@@ -81,11 +81,14 @@ impl Replica {
 
     /// Undoes all but the first `kept` entries of the draft.
     pub fn undo_draft(&mut self, kept: usize) {
-        for (ask, charge) in self.draft.drain(kept..).rev() {
-            match charge {
-                Some(charge) => self.state.room.reserve(&ask, charge, -1),
-                None => self.state.room.charge_ledger(&ask, -1),
+        for run in self.draft[kept..].chunk_by(|a, b| a.0 == b.0 && a.1.is_some() == b.1.is_some()).rev() {
+            match run[0] {
+                (ask, Some(_)) => {
+                    self.state.room.reserve(&ask, run.iter().filter_map(|(_, charge)| *charge), -1)
+                }
+                (ask, None) => self.state.room.charge_ledger(&ask, -(run.len() as i64)),
             }
         }
+        self.draft.truncate(kept);
     }
 }

@@ -76,14 +76,14 @@ impl From<Snapshot<'_>> for State {
         for attempt in snapshot.attempts {
             let job = state.jobs.get_mut(&attempt.task.job).expect("a live attempt's job is unfinished");
             if !attempt.is_queued {
-                state.room.charge(attempt.charge, Some(job.account), 1);
+                state.room.charge(attempt.charge.shape, [attempt.charge], Some(job.account), 1);
             }
             let live = &mut job.stages[attempt.task.stage.index()].live;
             state.attempts.insert(attempt.into_owned(), live);
         }
         state.attempts.twins.extend(snapshot.twins);
         for (id, charge) in snapshot.occupants {
-            state.room.charge(charge, None, 1);
+            state.room.charge(charge.shape, [charge], None, 1);
             state.occupants.insert(id, charge);
         }
         state

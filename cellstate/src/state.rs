@@ -14,6 +14,8 @@ use crate::{
 /// Few enough that what is read for them is still in the nearest cache when it is used.
 pub(crate) const WARMED_AT_ONCE: usize = 32;
 
+const CACHED_NODES_AND_JOBS: usize = 2048;
+
 /// Nodes, queues and holds; the jobs in its [`Scope`]; and, if that is the whole cell, the live attempts.
 #[derive(Clone, Debug, Default)]
 pub struct State {
@@ -106,25 +108,49 @@ impl State {
     /// Applies a batch. `before` sees each change with the state that it is about to change.
     #[inline]
     pub fn apply_batch(&mut self, batch: &Batch, mut before: impl FnMut(&Change, &Self)) {
+        self.apply_in_runs(batch, |_, _| false, |run, state| before(&run[0], state));
+    }
+
+    /// The same, taking together each run of changes that are `alike`, which at most [`Change::is_like`] allows.
+    #[inline(always)]
+    pub(crate) fn apply_in_runs(
+        &mut self,
+        batch: &Batch,
+        alike: impl Fn(&Change, &Change) -> bool,
+        mut before: impl FnMut(&[Change], &Self),
+    ) {
         (self.version, self.time) = (batch.from, batch.at);
-        for changes in batch.changes.chunks(WARMED_AT_ONCE) {
-            let mut ended = SmallVec::<[_; WARMED_AT_ONCE]>::new();
-            for change in changes {
-                match change {
-                    Change::Placed(placement) => self.warm_node(placement.charge.node),
-                    Change::Ended(ending) => {
-                        self.warm_node(ending.charge.node);
-                        ended.push(ending.task.stage_id());
-                    }
-                    _ => {}
-                }
+        for changes in batch.changes.chunks(if self.is_large() { WARMED_AT_ONCE } else { usize::MAX }) {
+            if self.is_large() {
+                self.warm_for(changes);
             }
-            self.warm(ended.into_iter());
-            for change in changes {
-                before(change, self);
-                self.apply(change);
+            for run in changes.chunk_by(&alike) {
+                before(run, self);
+                self.apply(run);
             }
         }
+    }
+
+    /// Whether it is too large to stay in the processor's caches.
+    #[inline]
+    pub(crate) fn is_large(&self) -> bool {
+        self.room.node_slots() + self.jobs.len() > CACHED_NODES_AND_JOBS
+    }
+
+    #[inline]
+    fn warm_for(&self, changes: &[Change]) {
+        let mut ended = SmallVec::<[_; WARMED_AT_ONCE]>::new();
+        for change in changes {
+            match change {
+                Change::Placed(placement) => self.warm_node(placement.charge.node),
+                Change::Ended(ending) => {
+                    self.warm_node(ending.charge.node);
+                    ended.push(ending.task.stage_id());
+                }
+                _ => {}
+            }
+        }
+        self.warm(ended.into_iter());
     }
 
     /// Reads what the ends of tasks of these stages will change.
@@ -152,12 +178,13 @@ impl State {
         }
     }
 
+    /// Applies one change, or a run of changes that are [alike](Change::is_like).
     #[inline(always)]
-    pub(crate) fn apply(&mut self, change: &Change) {
-        self.version = self.version.plus(1);
-        match change {
-            Change::Placed(placement) => self.place(placement),
-            Change::Ended(ending) => self.end(ending),
+    pub(crate) fn apply(&mut self, run: &[Change]) {
+        self.version = self.version.plus(run.len());
+        match &run[0] {
+            Change::Placed(first) => self.place(first, run.iter().filter_map(Change::placement)),
+            Change::Ended(first) => self.end(first, run.iter().filter_map(Change::ending)),
             other => self.apply_rare(other),
         }
     }
@@ -173,11 +200,11 @@ impl State {
             Change::Held { stage, hold } => self.room.set_hold(*stage, hold.as_deref().cloned()),
             Change::Occupied { id, charge } => {
                 self.issued.occupant = id.0;
-                self.room.charge(*charge, None, 1);
+                self.room.charge(charge.shape, [*charge], None, 1);
                 self.occupants.extend(has_attempts.then_some((*id, *charge)));
             }
             Change::Vacated { id, charge } => {
-                self.room.charge(*charge, None, -1);
+                self.room.charge(charge.shape, [*charge], None, -1);
                 self.occupants.remove(id);
             }
 
@@ -265,41 +292,43 @@ impl State {
     }
 
     #[inline(always)]
-    fn place(&mut self, placement: &Placement) {
-        let Placement { attempt: id, task, charge, scheduler, start, .. } = *placement;
-        let (is_queued, is_backup, since) = (start == Start::Queued, start == Start::Backup, self.time);
-        self.issued.attempt = id.serial();
+    fn place<'a>(&mut self, first: &Placement, run: impl Iterator<Item = &'a Placement> + Clone) {
+        let (is_queued, is_backup, since) =
+            (first.start == Start::Queued, first.start == Start::Backup, self.time);
+        self.issued.attempt = run.clone().last().map_or(0, |last| last.attempt.serial());
         if !is_queued {
-            self.room.reserve(&placement.ask(), charge, 1);
+            self.room.reserve(&first.ask(), run.clone().map(|placement| placement.charge), 1);
         }
-        self.edit_stage(task.stage_id(), |stage, attempts, _| {
-            if !is_backup {
-                stage.waiting.remove(task.index);
-                *(if is_queued { &mut stage.queued } else { &mut stage.running }) += 1;
-            }
-            if let Some(attempts) = attempts {
-                let attempt = Attempt {
-                    id,
-                    task,
-                    number: stage.next_attempt_number(task.index, start),
-                    charge,
-                    scheduler,
-                    since,
-                    is_queued,
-                    is_backup,
-                    stop: None,
-
-                    position_in_stage: 0,
-                };
-                stage.live.make_room(stage.waiting.len());
-                attempts.insert(attempt, &mut stage.live);
+        self.edit_stage(first.task.stage_id(), |stage, mut attempts, _| {
+            for &Placement { attempt: id, task, charge, scheduler, start, .. } in run {
+                if !is_backup {
+                    stage.waiting.remove(task.index);
+                    *(if is_queued { &mut stage.queued } else { &mut stage.running }) += 1;
+                }
+                if let Some(attempts) = &mut attempts {
+                    let number = stage.next_attempt_number(task.index, start);
+                    let attempt = Attempt {
+                        id,
+                        task,
+                        number,
+                        charge,
+                        scheduler,
+                        since,
+                        is_queued,
+                        is_backup,
+                        stop: None,
+                        position_in_stage: 0,
+                    };
+                    stage.live.make_room(stage.waiting.len());
+                    attempts.insert(attempt, &mut stage.live);
+                }
             }
         });
     }
 
     fn promote(&mut self, placement: &Placement) {
         let now = self.time;
-        self.room.reserve(&placement.ask(), placement.charge, 1);
+        self.room.reserve(&placement.ask(), [placement.charge], 1);
         self.edit_stage(placement.task.stage_id(), |stage, attempts, _| {
             stage.queued -= 1;
             stage.running += 1;
@@ -312,22 +341,25 @@ impl State {
     }
 
     #[inline(always)]
-    fn end(&mut self, ending: &Ending) {
-        let Ending { attempt, task, charge, account, was_queued, outcome, fate, .. } = *ending;
-        let now = self.time;
+    fn end<'a>(&mut self, first: &Ending, run: impl Iterator<Item = &'a Ending> + Clone) {
+        let (Ending { task, charge, account, was_queued, outcome, fate, .. }, now) = (first, self.time);
         if !was_queued {
-            self.room.charge(charge, Some(account), -1);
+            self.room.charge(charge.shape, run.clone().map(|ending| ending.charge), Some(*account), -1);
         }
-        if outcome == Outcome::Failed {
-            self.edit_job(task.job, |job| job.gang_failures += u32::from(job.gang));
+        if *outcome == Outcome::Failed {
+            self.edit_job(task.job, |job| {
+                job.gang_failures += u32::from(job.gang) * run.clone().count() as u32
+            });
         }
-        self.edit_stage(task.stage_id(), |stage, attempts, gang| {
-            if fate != Fate::Undecided {
-                *(if was_queued { &mut stage.queued } else { &mut stage.running }) -= 1;
-            }
-            stage.settle(task.index, charge.node, outcome, fate, gang, now);
-            if let Some(attempts) = attempts {
-                attempts.remove(attempt, &mut stage.live);
+        self.edit_stage(task.stage_id(), |stage, mut attempts, gang| {
+            for ending in run {
+                if *fate != Fate::Undecided {
+                    *(if *was_queued { &mut stage.queued } else { &mut stage.running }) -= 1;
+                }
+                stage.settle(ending.task.index, ending.charge.node, *outcome, *fate, gang, now);
+                if let Some(attempts) = &mut attempts {
+                    attempts.remove(ending.attempt, &mut stage.live);
+                }
             }
         });
     }

@@ -8,31 +8,60 @@ use serde::{Deserialize, Serialize};
 use crate::TaskIndex;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "Stored", into = "Stored")]
 pub struct TaskSet {
-    /// Keyed by the end of each range, so that taking the lowest index changes no key.
+    /// Most sets have no other, and tasks are taken from its start. It is `0..0` in an empty set.
+    lowest: Range<u32>,
     start_by_end: BTreeMap<u32, u32>,
     len: u32,
 }
 
+/// The end and the start of each range, and the number of members.
+#[derive(Serialize, Deserialize)]
+struct Stored(Vec<(u32, u32)>, u32);
+
+impl From<TaskSet> for Stored {
+    fn from(set: TaskSet) -> Self {
+        Self(set.ranges().map(|range| (range.end, range.start)).collect(), set.len)
+    }
+}
+
+impl From<Stored> for TaskSet {
+    fn from(Stored(ranges, len): Stored) -> Self {
+        let mut set = Self { lowest: 0..0, start_by_end: ranges.into_iter().collect(), len };
+        set.lift_lowest();
+        set
+    }
+}
+
 impl TaskSet {
+    #[inline]
     pub fn len(&self) -> u32 {
         self.len
     }
 
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
+    #[inline]
     pub fn first(&self) -> Option<TaskIndex> {
-        self.start_by_end.first_key_value().map(|(_, start)| TaskIndex(*start))
+        self.lowest.clone().next().map(TaskIndex)
     }
 
     pub fn contains(&self, index: TaskIndex) -> bool {
-        self.first_ending_after(index.0).is_some_and(|range| range.start <= index.0)
+        self.lowest.contains(&index.0)
+            || self.first_ending_after(index.0).is_some_and(|range| range.start <= index.0)
     }
 
     pub fn ranges(&self) -> impl Iterator<Item = Range<u32>> {
-        self.start_by_end.iter().map(|(end, start)| *start..*end)
+        self.ranges_ending_after(0)
+    }
+
+    fn ranges_ending_after(&self, index: u32) -> impl Iterator<Item = Range<u32>> {
+        let others = self.start_by_end.range(index.saturating_add(1)..).map(|(end, start)| *start..*end);
+        (self.lowest.end > index).then(|| self.lowest.clone()).into_iter().chain(others)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = TaskIndex> {
@@ -41,10 +70,9 @@ impl TaskSet {
 
     /// The members that lie in `within`.
     pub fn slice(&self, within: &Range<u32>) -> Self {
-        let overlapping = self.start_by_end.range(within.start.saturating_add(1)..);
         let mut slice = Self::default();
-        for (end, start) in overlapping.take_while(|(_, start)| **start < within.end) {
-            slice.insert_range(within.start.max(*start)..within.end.min(*end));
+        for range in self.ranges_ending_after(within.start).take_while(|range| range.start < within.end) {
+            slice.insert_range(within.start.max(range.start)..within.end.min(range.end));
         }
         slice
     }
@@ -53,15 +81,14 @@ impl TaskSet {
         self.insert_range(index.0..index.0 + 1);
     }
 
+    #[inline]
     pub fn remove(&mut self, index: TaskIndex) {
-        if let Some(mut lowest) = self.start_by_end.first_entry()
-            && *lowest.get() == index.0
-            && *lowest.key() > index.0 + 1
-        {
-            *lowest.get_mut() += 1;
-            self.len -= 1;
-        } else {
-            self.remove_range(index.0..index.0 + 1);
+        if self.first() != Some(index) {
+            return self.remove_range(index.0..index.0 + 1);
+        }
+        (self.lowest.start, self.len) = (index.0 + 1, self.len - 1);
+        if self.lowest.is_empty() {
+            self.lift_lowest();
         }
     }
 
@@ -74,20 +101,38 @@ impl TaskSet {
     }
 
     pub fn insert_range(&mut self, range: Range<u32>) {
-        if range.is_empty() {
-            return;
-        }
-        self.remove_range(range.clone());
-        self.len += range.end - range.start;
-        let start = self.start_by_end.remove(&range.start).unwrap_or(range.start);
-        let touching = self.first_ending_after(range.end).filter(|next| next.start == range.end);
-        self.start_by_end.insert(touching.map_or(range.end, |next| next.end), start);
+        self.edit_as_tree(&range, |set| {
+            set.cut_from_tree(&range);
+            set.len += range.end - range.start;
+            let start = set.start_by_end.remove(&range.start).unwrap_or(range.start);
+            let touching = set.first_ending_after(range.end).filter(|next| next.start == range.end);
+            set.start_by_end.insert(touching.map_or(range.end, |next| next.end), start);
+        });
     }
 
     pub fn remove_range(&mut self, range: Range<u32>) {
-        while let Some(own) = self.first_ending_after(range.start).filter(|own| own.start < range.end)
-            && !range.is_empty()
-        {
+        self.edit_as_tree(&range, |set| set.cut_from_tree(&range));
+    }
+
+    /// Runs `edit` with every range in the tree, unless there is nothing to add or take away.
+    fn edit_as_tree(&mut self, range: &Range<u32>, edit: impl FnOnce(&mut Self)) {
+        if !range.is_empty() {
+            self.start_by_end.extend((!self.is_empty()).then_some((self.lowest.end, self.lowest.start)));
+            edit(self);
+            self.lift_lowest();
+        }
+    }
+
+    fn lift_lowest(&mut self) {
+        self.lowest = self.start_by_end.pop_first().map_or(0..0, |(end, start)| start..end);
+        if self.start_by_end.is_empty() {
+            // An emptied tree keeps its root allocated, and most stay empty from here on.
+            self.start_by_end.clear();
+        }
+    }
+
+    fn cut_from_tree(&mut self, range: &Range<u32>) {
+        while let Some(own) = self.first_ending_after(range.start).filter(|own| own.start < range.end) {
             self.start_by_end.remove(&own.end);
             self.len -= own.end.min(range.end) - own.start.max(range.start);
             for kept in [own.start..range.start, range.end..own.end] {
@@ -96,12 +141,9 @@ impl TaskSet {
                 }
             }
         }
-        if self.len == 0 {
-            // An emptied tree keeps its root allocated, and most sets stay empty from here on.
-            self.start_by_end.clear();
-        }
     }
 
+    /// In the tree.
     fn first_ending_after(&self, index: u32) -> Option<Range<u32>> {
         self.start_by_end.range(index.checked_add(1)?..).next().map(|(end, start)| *start..*end)
     }
@@ -109,9 +151,8 @@ impl TaskSet {
 
 impl From<Range<u32>> for TaskSet {
     fn from(range: Range<u32>) -> Self {
-        let mut set = Self::default();
-        set.insert_range(range);
-        set
+        let len = range.len() as u32;
+        Self { lowest: if len > 0 { range } else { 0..0 }, start_by_end: BTreeMap::new(), len }
     }
 }
 

@@ -81,18 +81,25 @@ impl Chooser {
     }
 
     #[inline]
-    pub fn note_freed(&mut self, node: NodeId) {
-        let (word, bit) = (node.index() / BLOCK / 64, node.index() / BLOCK % 64);
+    pub fn note_freed(&mut self, nodes: impl IntoIterator<Item = NodeId>) {
         let freed = self.freed.back_mut().expect("there is always an open generation");
-        if word >= freed.len() {
-            freed.resize(word + 1, 0);
+        for node in nodes {
+            let (word, bit) = (node.index() / BLOCK / 64, node.index() / BLOCK % 64);
+            if word >= freed.len() {
+                freed.resize(word + 1, 0);
+            }
+            freed[word] |= 1 << bit;
         }
-        freed[word] |= 1 << bit;
     }
 
     /// Forgets everything that it knows about the nodes.
     pub fn note_nodes_changed(&mut self) {
         self.node_epoch += 1;
+    }
+
+    /// Makes every shape look at every block again.
+    pub fn doubt_leads(&mut self) {
+        self.generation += REMEMBERED_ROUNDS as u64 + 1;
     }
 
     pub fn note_shape_changed(&mut self, shape: ShapeId) {
@@ -308,17 +315,18 @@ impl Search<'_> {
         is_visit: bool,
         admit: impl Fn(NodeId) -> Option<Charge>,
     ) -> Option<Charge> {
-        loop {
-            let scored =
-                nodes_in(block, mask).map(|node| (sign * emptiness(self.room, self.weights, node), node));
-            let (_, best) = scored.reduce(|best, other| {
-                if other.0 < best.0 || is_visit && other.0 == best.0 { other } else { best }
-            })?;
-            if let Some(charge) = admit(best) {
+        let mut ties = 0;
+        while mask != 0 {
+            if ties == 0 {
+                ties = self.room.least_in(block, mask, self.weights.map(|weight| sign * weight));
+            }
+            let lane = if is_visit { ties.ilog2() } else { ties.trailing_zeros() };
+            if let Some(charge) = admit(NodeId::from_index(block * BLOCK + lane as usize)) {
                 return Some(charge);
             }
-            mask &= !(1 << (best.index() % BLOCK));
+            (mask, ties) = (mask & !(1 << lane), ties & !(1 << lane));
         }
+        None
     }
 
     /// The first block with nodes in the range that fit, and those nodes.

@@ -206,7 +206,7 @@ impl Round<'_> {
             stages.try_for_each(|(stage, tasks)| self.draft_tasks(StageId { stage, ..first }, tasks));
         if result.is_err() && self.replica.drafted().len() > mark {
             let charges = self.replica.drafted()[mark..].iter().filter_map(|(_, charge)| *charge);
-            charges.for_each(|charge| self.chooser.note_freed(charge.node));
+            self.chooser.note_freed(charges.map(|charge| charge.node));
             self.replica.undo_draft(mark);
             self.chooser.refresh(self.replica.state().room());
         }

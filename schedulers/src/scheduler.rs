@@ -127,10 +127,10 @@ impl Scheduler {
     fn apply(&mut self, batch: &Batch) {
         let (backlog, chooser) = (&mut self.backlog, &mut self.chooser);
         self.has_news = true;
-        self.replica.catch_up(batch, |change, _| match change {
+        self.replica.catch_up(batch, |run| match &run[0] {
             Change::Placed(placement) | Change::Promoted(placement) => backlog.touch(placement.task.job),
             Change::Ended(ending) => {
-                chooser.note_freed(ending.charge.node);
+                chooser.note_freed(run.iter().filter_map(Change::ending).map(|ending| ending.charge.node));
                 if ending.fate == Fate::Succeeded {
                     backlog.touch(ending.task.job)
                 } else {
@@ -138,7 +138,7 @@ impl Scheduler {
                 }
             }
             Change::JobFinished(job) => backlog.touch(*job),
-            Change::Vacated { charge, .. } => chooser.note_freed(charge.node),
+            Change::Vacated { charge, .. } => chooser.note_freed([charge.node]),
             Change::NodeSet { .. } | Change::Configured(_) => chooser.note_nodes_changed(),
             Change::ShapeDefined { id, .. } => chooser.note_shape_changed(*id),
             Change::Held { stage, .. } => backlog.touch(stage.job),
@@ -186,7 +186,7 @@ impl Scheduler {
         let expects_nothing = is_sweep && !self.has_news && self.is_settled;
         if is_sweep {
             self.next_sweep = now + SWEEP_EVERY;
-            self.chooser.note_nodes_changed();
+            self.chooser.doubt_leads();
         }
         self.chooser.refresh(self.replica.state().room());
 
@@ -277,7 +277,7 @@ impl Scheduler {
             if verdict.result == TransactionResult::Committed {
                 continue;
             }
-            transaction.claims.iter().for_each(|claim| self.chooser.note_freed(claim.node));
+            self.chooser.note_freed(transaction.claims.iter().map(|claim| claim.node));
             // A transaction that was undone as a whole leaves room that its own claims had taken.
             let is_comparable = verdict.placed > 0
                 || transaction.claims.len() == 1

@@ -214,6 +214,7 @@ impl Machines {
     pub fn report(&mut self, cell: &mut Cell) -> Result<()> {
         let now = cell.now();
         while let Some(attempts) = self.ends.take_due(now) {
+            cell.expect_changes(attempts.len() + 1);
             let is_due = |attempt: &AttemptId| self.ends_at(*attempt, now);
             let exit = |attempt: AttemptId| {
                 if self.running[attempt.slot()].finishes == now { Exit::SUCCESS } else { Exit::TimedOut }

@@ -2,7 +2,7 @@
 
 use ohm_cellstate::{Cell, JobId, News, Proposal, Receipt, Span, Time, Version};
 use ohm_schedulers::Scheduler;
-use smallvec::SmallVec;
+use rustc_hash::FxHashSet;
 
 use super::Plan;
 use super::jobs::Jobs;
@@ -18,14 +18,14 @@ pub(super) struct Thread {
     thought: Option<(Proposal, Time)>,
     /// When it runs a round even if nothing happens.
     alarm: Time,
-    /// The jobs of its standing claims, which it has thought about already.
-    standing: SmallVec<[JobId; 2]>,
+    /// The jobs that it had thought about when it last left standing claims.
+    known: FxHashSet<JobId>,
 }
 
 impl Thread {
     pub fn new(scheduler: Scheduler) -> Self {
-        let (news, thought, standing) = Default::default();
-        Self { scheduler, news, has_more: false, thought, alarm: Time::NEVER, standing }
+        let (news, thought, known) = Default::default();
+        Self { scheduler, news, has_more: false, thought, alarm: Time::NEVER, known }
     }
 
     pub fn is_thinking(&self) -> bool {
@@ -64,7 +64,7 @@ impl Thread {
         (self.has_more, self.alarm) = (false, Time::NEVER);
     }
 
-    /// A job costs think time in each round that claims nodes for it, and in the one that gives it a standing claim.
+    /// A job costs think time in each round that claims nodes for it, and in one that takes it up for a standing claim.
     pub fn decide(
         &mut self,
         cell: &Cell,
@@ -78,25 +78,20 @@ impl Thread {
         let proposal = self.scheduler.decide(now);
         let claimed = proposal.transactions.iter().filter(|made| !made.claims.is_empty());
         let claimed = claimed.map(|made| (made.job, made.claims.len() as i64));
-        let is_new =
-            |job: JobId| !self.standing.contains(&job) && !claimed.clone().any(|(other, _)| other == job);
-        let is_instant = plan.think_times.iter().all(|(think, _)| *think == Default::default());
+        // Where the cell has room there are no standing claims, and nothing to keep track of.
+        let mut named: FxHashSet<_> =
+            claimed.clone().map(|(job, _)| job).filter(|_| !proposal.standing.is_empty()).collect();
         let standing = proposal.standing.iter().map(|claim| (claim.stage.job, i64::from(claim.tasks)));
-        let (mut commits, mut named) = (now + delay, SmallVec::<[JobId; 2]>::new());
-        let standing = standing.filter(|(job, _)| {
-            !is_instant && !named.contains(job) && {
-                named.push(*job);
-                is_new(*job)
-            }
-        });
-        for (id, tasks) in claimed.clone().chain(standing) {
+        let unknown = standing.filter(|(job, _)| named.insert(*job) && !self.known.contains(job));
+        let mut commits = now + delay;
+        for (id, tasks) in claimed.chain(unknown) {
             let Some(job) = jobs.get_mut(id) else { continue };
             let (think, _) = plan.think_times[job.scheduler.index()];
             let took = think.job + Span(think.task.0.saturating_mul(tasks));
             tally.note_decision(job, now + delay, commits, took);
             commits = commits + took;
         }
-        self.standing = named;
+        self.known = named;
         self.thought = Some((proposal, commits));
     }
 

@@ -160,11 +160,18 @@ pub(super) fn read_tasks(source: &mut Source, loader: &mut Loader) -> Result<()>
                     submit(loader, task, now, demand, row)?;
                 }
                 (1, Some(run)) => run.scheduled = Some(now),
-                (1, None) if demand.is_some() => {
-                    loader.skip("the task is scheduled, but was never submitted", row.place)
+                (1, None) => {
+                    submit(loader, task, now, demand, row)?;
+                    if let Some(run) = loader.google.tasks.get_mut(&task) {
+                        run.scheduled = Some(now);
+                        loader.adjust(
+                            "the task has no usable submission, and arrives when it was scheduled",
+                            row.place,
+                        );
+                    }
                 }
                 (2..=6, _) => end_run(loader, task, now)?,
-                (1 | 7 | 8, _) => {}
+                (7 | 8, _) => {}
                 _ => return Err(row.fault(5, "a number from 0 to 8")),
             }
             Ok(())
@@ -179,7 +186,7 @@ fn submit(
     demand: Option<Amounts>,
     row: &Row<'_>,
 ) -> Result<()> {
-    let Some(demand) = demand else { return Ok(loader.skip("the task's request is empty", row.place)) };
+    let Some(demand) = demand else { return Ok(loader.skip("the event's request is empty", row.place)) };
     let (priority, class) = (row.whole(8)?, row.whole::<u8>(7)?);
     let is_spread = row.optional(12, Row::whole::<u8>)? == Some(1);
     let shape = Shape { max_per_node: is_spread.then_some(1), ..demand.into() };

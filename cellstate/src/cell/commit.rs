@@ -39,7 +39,9 @@ impl Cell {
         let (began, earlier) = (self.state.version, self.unsealed.len());
         self.expect_changes(proposal.transactions.iter().map(|transaction| transaction.claims.len()).sum());
         let claims = proposal.transactions.iter().flat_map(|transaction| &transaction.claims);
-        claims.take(WARMED_CLAIMS).for_each(|claim| self.state.warm_node(claim.node));
+        claims
+            .take(if self.state.is_large() { WARMED_CLAIMS } else { 0 })
+            .for_each(|claim| self.state.warm_node(claim.node));
         proposal.released.iter().for_each(|stage| self.give_up_hold(*stage, proposal.by));
         let commit_one =
             |transaction| self.commit_one(Trial { proposal, began, transaction, reserved: None, placed: 0 });
@@ -218,7 +220,7 @@ impl Cell {
     /// Takes the room and the task without emitting anything (`sign` is 1), or gives them back (-1).
     /// No version moves, so a transaction that is refused causes no conflict for another.
     fn reserve(&mut self, grant: &Grant, sign: i64) {
-        self.state.room.reserve(&grant.ask, grant.charge, sign);
+        self.state.room.reserve(&grant.ask, [grant.charge], sign);
         if grant.original.is_none() {
             let job = self.state.jobs.get_mut(&grant.ask.stage.job).expect("the job was just checked");
             let waiting = &mut job.stages[grant.ask.stage.stage.index()].waiting;

@@ -270,15 +270,17 @@ impl Cell {
             Change::Ended(ending) if ending.fate == Fate::Succeeded => self.note_freed(ending.charge.node),
             other => self.note_news(other),
         }
-        self.state.apply(&change);
+        self.state.apply(std::slice::from_ref(&change));
         self.unsealed.push(change);
     }
 
     /// Makes room in the batch, and writes to it at once. Other threads have read that memory as earlier batches,
     /// and taking it back from their caches is far quicker in one sweep than a change at a time.
-    fn expect_changes(&mut self, count: usize) {
+    pub fn expect_changes(&mut self, count: usize) {
         self.unsealed.reserve(count);
-        self.unsealed.spare_capacity_mut()[..count].fill_with(MaybeUninit::zeroed);
+        if self.state.is_large() {
+            self.unsealed.spare_capacity_mut()[..count].fill_with(MaybeUninit::zeroed);
+        }
     }
 
     fn note_news(&mut self, change: &Change) {

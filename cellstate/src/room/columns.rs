@@ -7,6 +7,9 @@ use crate::{Amounts, Name, NodeId, Resource};
 /// Nodes per block: as many as a mask has bits.
 pub const BLOCK: usize = u64::BITS as usize;
 
+/// So many are scored sooner one by one than a whole block is at once.
+const FEW_NODES: u32 = 6;
+
 /// The nodes of a block whose bits are set in `mask`.
 pub fn nodes_in(block: usize, mut mask: u64) -> impl Iterator<Item = NodeId> {
     std::iter::from_fn(move || {
@@ -28,6 +31,15 @@ struct Block {
     memory: Column,
     /// See `Gpus::reach`.
     gpu: Column,
+}
+
+impl Block {
+    #[inline(always)]
+    fn score(&self, lane: usize, weights: [f32; 3]) -> f32 {
+        self.cpu.0[lane] as f32 * weights[0]
+            + self.memory.0[lane] as f32 * weights[1]
+            + self.gpu.0[lane] as f32 * weights[2]
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -76,11 +88,15 @@ impl Columns {
     }
 
     /// Adds `amounts` to the node's free room `sign` times. GPUs are counted per device, not here.
-    #[inline]
-    pub fn add(&mut self, node: NodeId, amounts: &Amounts, sign: i64) {
+    #[inline(always)]
+    pub fn add_cpu_and_memory(&mut self, node: NodeId, amounts: &Amounts, sign: i64) {
         let (block, lane) = locate(node);
         self.blocks[block].cpu.0[lane] += sign * amounts.cpu.0;
         self.blocks[block].memory.0[lane] += sign * amounts.memory.0;
+    }
+
+    pub fn add_named(&mut self, node: NodeId, amounts: &Amounts, sign: i64) {
+        let (block, lane) = locate(node);
         for (name, count) in amounts.named() {
             let kind = self.named.iter().position(|(own, _)| own == name).unwrap_or_else(|| {
                 self.named.push((name.clone(), vec![EMPTY; self.blocks.len()]));
@@ -108,7 +124,7 @@ impl Columns {
     }
 
     /// The columns that a demand must be compared with. What is not asked for is not tested, even if overfull.
-    #[inline]
+    #[inline(always)]
     fn test<'a>(
         &'a self,
         demand: &'a Amounts,
@@ -135,6 +151,32 @@ impl Columns {
             mask != 0
         });
         mask
+    }
+
+    /// Whether one node is open and has room for `demand`.
+    #[inline(always)]
+    pub fn has_room(&self, demand: &Amounts, node: NodeId) -> bool {
+        let ((block, lane), mut has_room) = (locate(node), self.is_open(node));
+        if has_room {
+            self.test(demand, block, |_, column, asked| {
+                has_room = column.0[lane] >= asked;
+                has_room
+            });
+        }
+        has_room
+    }
+
+    #[inline]
+    pub fn least_in(&self, block: usize, mask: u64, weights: [f32; 3]) -> u64 {
+        let block = &self.blocks[block];
+        if mask.count_ones() > FEW_NODES {
+            return least_of_many(block, mask, weights);
+        }
+        let scored = nodes_in(0, mask).map(|lane| (block.score(lane.index(), weights), 1 << lane.0));
+        let least = scored.fold((f32::INFINITY, 0), |(least, lanes), (score, lane)| {
+            (least.min(score), if score <= least { lane } else { 0 } | if score >= least { lanes } else { 0 })
+        });
+        least.1
     }
 
     /// The first resource that one node lacks for `demand`, and how much of it.
@@ -180,4 +222,19 @@ fn at_least(free: &[i64; BLOCK], asked: i64) -> u64 {
         mask |= u64::from(*free >= asked) << lane;
     }
     mask
+}
+
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2", "x86_64+sse4.2"))]
+fn least_of_many(block: &Block, mask: u64, weights: [f32; 3]) -> u64 {
+    // As integers that are in the same order, since the least of those can be found in parallel.
+    let mut keys = [0; BLOCK];
+    for (lane, key) in keys.iter_mut().enumerate() {
+        let bits = block.score(lane, weights).to_bits() as i32;
+        *key = if mask >> lane & 1 == 1 { bits ^ (bits >> 31 & i32::MAX) } else { i32::MAX };
+    }
+    let (least, mut lanes) = (keys.iter().copied().fold(i32::MAX, i32::min), 0);
+    for (lane, key) in keys.iter().enumerate() {
+        lanes |= u64::from(*key == least) << lane;
+    }
+    lanes & mask
 }

@@ -31,12 +31,14 @@ pub struct Ledger {
     /// By queue, each including its descendants.
     used: Vec<Amounts>,
     accounts: Vec<Account>,
+    /// By queue: its parent, and whether any limit bears on it. It spares each task a walk through the layout.
+    links: Vec<(Option<QueueId>, bool)>,
 }
 
 impl Default for Ledger {
     fn default() -> Self {
         let (layout, capacity, accounts) = Default::default();
-        Self { layout, capacity, used: vec![Amounts::default()], accounts }
+        Self { layout, capacity, used: vec![Amounts::default()], accounts, links: vec![(None, false)] }
     }
 }
 
@@ -107,6 +109,11 @@ impl Ledger {
         if a == b { Ordering::Equal } else { self.standing(a).cmp(&self.standing(b)) }
     }
 
+    #[inline(always)]
+    pub(super) fn is_limited(&self, account: AccountId) -> bool {
+        self.links[self.account(account).queue.index()].1
+    }
+
     /// Tests only the resources that `demand` asks for, so that one full resource does not block the others.
     #[inline]
     pub fn within_limits(&self, account: AccountId, demand: &Amounts) -> Result<(), Refusal> {
@@ -142,6 +149,11 @@ impl Ledger {
 
     pub(crate) fn configure(&mut self, layout: Arc<Layout>) {
         self.used.resize(layout.queue_slots(), Amounts::default());
+        let link = |id| {
+            let (queue, mut ancestry) = (layout.queue(id), layout.ancestry(id));
+            (queue.parent, queue.user_limit.is_some() || ancestry.any(|(_, above)| above.limit.is_some()))
+        };
+        self.links = (0..layout.queue_slots()).map(QueueId::from_index).map(link).collect();
         self.layout = layout;
     }
 
@@ -153,12 +165,14 @@ impl Ledger {
         self.capacity.add(amounts, sign);
     }
 
-    #[inline]
-    pub(crate) fn charge(&mut self, account: AccountId, demand: &Amounts, sign: i64) {
+    #[inline(always)]
+    pub(crate) fn charge(&mut self, account: AccountId, demand: &Amounts, tasks: i64) {
         let account = &mut self.accounts[account.index()];
-        account.used.add_one(demand, sign);
-        for (id, _) in self.layout.ancestry(account.queue) {
-            self.used[id.index()].add_one(demand, sign);
+        account.used.add_tasks(demand, tasks);
+        let mut next = Some(account.queue);
+        while let Some(queue) = next {
+            self.used[queue.index()].add_tasks(demand, tasks);
+            next = self.links[queue.index()].0;
         }
     }
 }

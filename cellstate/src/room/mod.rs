@@ -133,6 +133,12 @@ impl Room {
         self.columns.fitting(demand, block)
     }
 
+    /// Of the nodes of a block that are in `mask`, those whose [headroom](Room::headroom) times `weights` is least.
+    #[inline]
+    pub fn least_in(&self, block: usize, mask: u64, weights: [f32; 3]) -> u64 {
+        self.columns.least_in(block, mask, weights)
+    }
+
     /// Whether [`Room::eligible`] can fail for this shape.
     #[inline]
     pub fn is_choosy(&self, shape: ShapeId) -> bool {
@@ -157,8 +163,9 @@ impl Room {
     pub fn could_hold(&self, id: ShapeId, node: NodeId) -> Result<u32, Refusal> {
         self.eligible(id, node)?;
         let (shape, mut capacity) = (self.shape(id), self.node(node).spec.capacity.clone());
-        if let Some((resource, asked)) =
-            shape.demand.iter().find(|(resource, asked)| *asked > capacity.get(resource))
+        if !capacity.covers(&shape.demand)
+            && let Some((resource, asked)) =
+                shape.demand.iter().find(|(resource, asked)| *asked > capacity.get(resource))
         {
             return Err(Refusal::Short { missing: asked - capacity.get(&resource), resource });
         }
@@ -168,8 +175,18 @@ impl Room {
     }
 
     /// The tests whose answers depend on the shape and the node alone.
-    #[inline]
+    #[inline(always)]
     pub fn fits(&self, id: ShapeId, node: NodeId) -> Result<(), Refusal> {
+        let shape = self.shape(id);
+        let is_plain = shape.max_per_node.is_none() && !self.is_choosy(id);
+        if is_plain && self.columns.has_room(&shape.demand, node) {
+            Ok(())
+        } else {
+            self.fits_or_why_not(id, node)
+        }
+    }
+
+    fn fits_or_why_not(&self, id: ShapeId, node: NodeId) -> Result<(), Refusal> {
         if !self.is_open(node) {
             let state = self.nodes.get(node.index()).map_or(NodeState::Removed, |node| node.status.state());
             return Err(Refusal::NodeClosed(state));
@@ -186,8 +203,12 @@ impl Room {
     }
 
     /// The tests whose answers are the same on every node.
-    #[inline]
+    #[inline(always)]
     pub fn within_limits(&self, ask: &Ask) -> Result<(), Refusal> {
+        if self.ledger.is_limited(ask.account) { self.within_stated_limits(ask) } else { Ok(()) }
+    }
+
+    fn within_stated_limits(&self, ask: &Ask) -> Result<(), Refusal> {
         let demand = &self.shape(ask.shape).demand;
         self.ledger.within_limits(ask.account, demand)?;
         match self.binding_holds(ask).find_map(|hold| Some((self.headroom_held(hold, ask)?, hold))) {
@@ -228,9 +249,10 @@ impl Room {
     pub fn admits(&self, ask: &Ask, node: NodeId) -> Result<Charge, Refusal> {
         self.fits(ask.shape, node)?;
         let shape = self.shape(ask.shape);
-        if let Some(hold) = self
-            .binding_holds(ask)
-            .find(|hold| !hold.leaves_enough(node, &shape.demand) && self.can_use_room(hold))
+        if !self.holds.is_empty()
+            && let Some(hold) = self
+                .binding_holds(ask)
+                .find(|hold| !hold.leaves_enough(node, &shape.demand) && self.can_use_room(hold))
         {
             return Err(Refusal::Held { job: hold.stage.job });
         }
@@ -264,22 +286,52 @@ impl Room {
         self.counts.get(&(shape, node)).copied().unwrap_or(0)
     }
 
-    /// Takes room for a starting task (`sign` is 1), or exactly undoes that (-1).
-    #[inline]
-    pub(crate) fn reserve(&mut self, ask: &Ask, charge: Charge, sign: i64) {
-        self.charge(charge, Some(ask.account), sign);
-        let demand = &self.shapes[charge.shape.index()].demand;
+    /// Takes room for starting tasks that ask the same (`sign` is 1), or exactly undoes that (-1).
+    #[inline(always)]
+    pub(crate) fn reserve(
+        &mut self,
+        ask: &Ask,
+        charges: impl IntoIterator<Item = Charge> + Clone,
+        sign: i64,
+    ) {
+        self.charge(ask.shape, charges.clone(), Some(ask.account), sign);
         for hold in self.holds.iter_mut().filter(|hold| hold.outlasted_by(ask.sure_end)) {
-            hold.charge(charge.node, demand, sign);
+            let demand = &self.shapes[ask.shape.index()].demand;
+            charges.clone().into_iter().for_each(|charge| hold.charge(charge.node, demand, sign));
         }
     }
 
-    /// Leaves holds alone: the cell plans them again when room is freed.
-    #[inline]
-    pub(crate) fn charge(&mut self, charge: Charge, account: Option<AccountId>, sign: i64) {
+    /// The charges are all of one shape. Leaves holds alone: the cell plans them again when room is freed.
+    #[inline(always)]
+    pub(crate) fn charge(
+        &mut self,
+        id: ShapeId,
+        charges: impl IntoIterator<Item = Charge> + Clone,
+        account: Option<AccountId>,
+        sign: i64,
+    ) {
+        let (shape, mut tasks) = (&*self.shapes[id.index()], 0);
+        for charge in charges.clone() {
+            self.columns.add_cpu_and_memory(charge.node, &shape.demand, -sign);
+            tasks += sign;
+        }
+        if let Some(account) = account {
+            self.ledger.charge(account, &shape.demand, tasks);
+        }
+        if shape.demand.gpu.0 > 0
+            || !shape.demand.named().is_empty()
+            || shape.max_per_node.is_some()
+            || self.rule.is_some()
+        {
+            charges.into_iter().for_each(|charge| self.charge_the_rest(charge, sign));
+        }
+    }
+
+    #[inline(never)]
+    fn charge_the_rest(&mut self, charge: Charge, sign: i64) {
         let Charge { node, devices, .. } = charge;
         let shape = &*self.shapes[charge.shape.index()];
-        self.columns.add(node, &shape.demand, -sign);
+        self.columns.add_named(node, &shape.demand, -sign);
         if shape.demand.gpu.0 > 0 {
             let gpus = &mut self.nodes[node.index()].gpus;
             gpus.charge(shape.demand.gpu, devices, sign);
@@ -291,9 +343,6 @@ impl Room {
             if *count == 0 {
                 self.counts.remove(&(charge.shape, node));
             }
-        }
-        if let Some(account) = account {
-            self.ledger.charge(account, &shape.demand, sign);
         }
         if let Some(rule) = &mut self.rule {
             rule.charged(shape, node, sign);
@@ -333,7 +382,8 @@ impl Room {
 
     fn count_node(&mut self, id: NodeId, sign: i64) {
         let Node { spec, status, .. } = &self.nodes[id.index()];
-        self.columns.add(id, &spec.capacity, sign);
+        self.columns.add_cpu_and_memory(id, &spec.capacity, sign);
+        self.columns.add_named(id, &spec.capacity, sign);
         if status.is_member() {
             self.ledger.add_capacity(&spec.capacity, sign);
         }
