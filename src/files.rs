@@ -139,7 +139,7 @@ const WORDING: [(&str, &str); 10] = [
 ];
 
 /// Puts a parser's message in the user's terms. Its list of every key helps less than the nearest one does.
-fn reworded(message: &str, path: &str) -> String {
+pub fn reworded(message: &str, path: &str) -> String {
     let unknown = message.strip_prefix("unknown field `").and_then(|rest| rest.rsplit_once("`, expected"));
     let Some((key, expected)) = unknown else {
         let reword = |(theirs, ours): &(&str, &str)| Some(format!("{}{ours}", message.split_once(theirs)?.0));

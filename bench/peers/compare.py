@@ -2,6 +2,7 @@
 """Measure ohm beside its peers, in turns on the same machine, and print a Markdown table.
 
 It needs a release build of ohm, `xargs`, and for the service rows Nomad (conda-forge `nomad`) and `ip`.
+The simulator's rows need what omega.py does, and are measured only with --omega-source.
 Each figure is the median of the runs, with their range. A ratio is the median of the ratios within each turn.
 """
 
@@ -21,6 +22,8 @@ from typing import Any
 Json = dict[str, Any]
 Measure = Callable[[], float]
 TRUE_TASKS = 10_000
+W1 = Path(__file__).parents[2] / "examples/scenarios/w1.toml"
+PLAIN_OMEGA = ["--set", "scheduler.placement=random", "--set", "scheduler.avoid_conflicts=false"]
 
 
 def output_of(*command: object, env: dict[str, str] | None = None) -> Json:
@@ -37,6 +40,7 @@ class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
         self.ohm: Path = args.ohm
         self.dir: Path = args.dir
+        self.omega_source: Path | None = args.omega_source
         self.prefix: list[str] = ["--prefix", args.nomad_prefix] if args.nomad_prefix else []
 
     def commit(self, nodes: int, threads: int) -> Measure:
@@ -99,6 +103,19 @@ class Bench:
 
         return measure
 
+    def sim(self, *flags: str) -> Measure:
+        """The whole process is timed. It is the median of eleven, as the peer's figure is."""
+
+        def once() -> float:
+            start = time.perf_counter()
+            return float(output_of(self.ohm, "sim", "--json", W1, *flags)["tasks"]) / (time.perf_counter() - start)
+
+        return lambda: statistics.median(once() for _ in range(11))
+
+    def google_sim(self) -> float:
+        script = Path(__file__).with_name("omega.py")
+        return float(output_of(sys.executable, script, "speed", "--source", self.omega_source)["tasks_per_s"])
+
     def rows(self) -> dict[str, list[tuple[str, Measure, str, Measure | None]]]:
         rate = "placements_per_s"
         return {
@@ -119,6 +136,11 @@ class Bench:
                 ("Growth of the server's peak memory (MiB)", self.accept(1_000_000, True), "", None),
                 ("Accept 10,000,000 tasks (ms)", self.accept(10_000_000, False), "", None),
             ],
+            "sim": [
+                ("Simulate W1 (tasks/s)", self.sim(), "Google's simulator", self.google_sim),
+                ("The same, as plain Omega (tasks/s)", self.sim(*PLAIN_OMEGA), "Google's simulator", self.google_sim),
+                ("The same, ten times as long (tasks/s)", self.sim("--set", "until=60h"), "usual length", self.sim()),
+            ] if self.omega_source else [],
         }  # fmt: skip
 
 
@@ -130,11 +152,12 @@ def summary(values: list[float]) -> str:
 
 
 def main() -> None:
-    groups = ["commit", "service", "true", "accept"]
+    groups = ["commit", "service", "true", "accept", "sim"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=groups, action="append", help="measure only this group; repeatable")
     parser.add_argument("--ohm", type=Path, default=Path(__file__).parents[2] / "target/release/ohm")
     parser.add_argument("--nomad-prefix", help="take nomad from PREFIX/bin instead of PATH")
+    parser.add_argument("--omega-source", type=Path, metavar="DIR", help="a checkout of Google's simulator")
     parser.add_argument("--dir", type=Path, default=Path.cwd(), help="where servers keep their state meanwhile")
     parser.add_argument("--runs", type=int, default=3)
     args = parser.parse_args()

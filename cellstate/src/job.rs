@@ -183,12 +183,24 @@ impl Stage {
         self.opened.is_some() && !self.waiting.is_empty()
     }
 
+    /// The lowest tasks that may be placed, as far as they are consecutive.
+    #[inline]
+    pub(crate) fn next_ready(&self) -> Range<u32> {
+        if self.opened.is_some() { self.waiting.lowest_range() } else { 0..0 }
+    }
+
     /// Reads the fields that the end of an attempt uses. See [`State::warm`](crate::State::warm).
     #[inline]
     pub(crate) fn warm(&self) {
         let Self { spec, opened, waiting, running, setbacks, live, .. } = self;
         let flags = [spec.rules.is_service(), opened.is_some(), setbacks.is_some()].map(u32::from);
         std::hint::black_box(flags.iter().sum::<u32>() ^ waiting.len() ^ running ^ live.len() as u32);
+    }
+
+    /// A success of any of its tasks is just that.
+    #[inline]
+    pub(crate) fn is_untroubled(&self) -> bool {
+        self.setbacks.is_none() && !self.spec.rules.is_service()
     }
 
     pub fn delayed(&self) -> Option<&TaskSet> {

@@ -292,13 +292,31 @@ impl State {
     }
 
     #[inline(always)]
-    fn place<'a>(&mut self, first: &Placement, run: impl Iterator<Item = &'a Placement> + Clone) {
-        let (is_queued, is_backup, since) =
-            (first.start == Start::Queued, first.start == Start::Backup, self.time);
-        self.issued.attempt = run.clone().last().map_or(0, |last| last.attempt.serial());
-        if !is_queued {
+    fn place<'a>(&mut self, first: &Placement, run: impl DoubleEndedIterator<Item = &'a Placement> + Clone) {
+        if first.start != Start::Queued {
             self.room.reserve(&first.ask(), run.clone().map(|placement| placement.charge), 1);
         }
+        self.place_in_reserved_room(first, run);
+    }
+
+    /// [`State::apply`] for a run of placements whose room the commit took as it checked them.
+    #[inline(always)]
+    pub(crate) fn apply_reserved(&mut self, run: &[Change]) {
+        self.version = self.version.plus(run.len());
+        if let Some(Change::Placed(first)) = run.first() {
+            self.place_in_reserved_room(first, run.iter().filter_map(Change::placement));
+        }
+    }
+
+    #[inline(always)]
+    fn place_in_reserved_room<'a>(
+        &mut self,
+        first: &Placement,
+        run: impl DoubleEndedIterator<Item = &'a Placement> + Clone,
+    ) {
+        let (is_queued, is_backup, since) =
+            (first.start == Start::Queued, first.start == Start::Backup, self.time);
+        self.issued.attempt = run.clone().next_back().unwrap_or(first).attempt.serial();
         self.edit_stage(first.task.stage_id(), |stage, mut attempts, _| {
             for &Placement { attempt: id, task, charge, scheduler, start, .. } in run {
                 if !is_backup {

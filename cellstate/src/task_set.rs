@@ -50,6 +50,11 @@ impl TaskSet {
         self.lowest.clone().next().map(TaskIndex)
     }
 
+    #[inline]
+    pub(crate) fn lowest_range(&self) -> Range<u32> {
+        self.lowest.clone()
+    }
+
     pub fn contains(&self, index: TaskIndex) -> bool {
         self.lowest.contains(&index.0)
             || self.first_ending_after(index.0).is_some_and(|range| range.start <= index.0)

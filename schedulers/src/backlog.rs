@@ -153,7 +153,8 @@ impl Backlog {
 
     /// Brings the jobs that have changed, or were drafted from, in line with the replica.
     pub fn refresh(&mut self, state: &State, now: Time) {
-        for id in std::mem::take(&mut self.stale) {
+        let mut stale = std::mem::take(&mut self.stale);
+        for id in stale.drain(..) {
             let Some(mut waiting) = self.jobs.remove(&id) else { continue };
             let old = std::mem::take(&mut waiting.entries);
             for entry in old.iter().flatten() {
@@ -189,6 +190,7 @@ impl Backlog {
                 self.jobs.insert(id, Waiting { is_stale: false, transaction: None, ..waiting });
             }
         }
+        self.stale = stale;
         self.waiting_users.iter().for_each(|user| self.by_user[user.index()].begin_walk());
     }
 

@@ -34,10 +34,33 @@ struct Leads {
     eligible: Vec<Option<u64>>,
     generation: u64,
     node_epoch: u64,
-    /// Where `pack` last put one in this generation. If another fits there, nowhere is tighter.
-    last: Option<NodeId>,
+    /// Where `pack` last put one in this generation, and the nodes that were as tight. Nowhere is tighter.
+    tightest: Ties,
     /// How many homes, in the thread's order, this generation has found full.
     full_homes: usize,
+}
+
+/// Nodes of one block that are equally good. An owner takes the first of them, and a visitor the last.
+#[derive(Clone, Copy, Debug, Default)]
+struct Ties {
+    block: usize,
+    mask: u64,
+    is_visit: bool,
+}
+
+impl Ties {
+    /// Drops those that are refused.
+    #[inline(always)]
+    fn first_admitted(&mut self, admit: impl Fn(NodeId) -> Option<Charge>) -> Option<Charge> {
+        while self.mask != 0 {
+            let lane = if self.is_visit { self.mask.ilog2() } else { self.mask.trailing_zeros() };
+            if let Some(charge) = admit(NodeId((self.block * BLOCK) as u32 + lane)) {
+                return Some(charge);
+            }
+            self.mask &= !(1 << lane);
+        }
+        None
+    }
 }
 
 #[derive(Debug)]
@@ -126,6 +149,21 @@ impl Chooser {
         search.next_block(0..room.node_slots()).is_some()
     }
 
+    /// The same for so many tasks at once.
+    pub fn may_fit_all(&mut self, room: &Room, shape: ShapeId, tasks: u32) -> bool {
+        let (mut search, mut range, mut slots) = (self.search(room, shape), 0..room.node_slots(), 0u64);
+        while slots < tasks.into()
+            && let Some((block, mask)) = search.next_block(range.clone())
+        {
+            let enough = u64::from(tasks) <= slots + u64::from(mask.count_ones());
+            let on_each =
+                nodes_in(block, mask).map(|node| u64::from(room.free(node).holds(&room.shape(shape).demand)));
+            slots += if enough { tasks.into() } else { on_each.sum::<u64>() };
+            range.start = (block + 1) * BLOCK;
+        }
+        slots >= tasks.into()
+    }
+
     /// Whether any node that takes work has these amounts free.
     pub fn has_room_for(&mut self, room: &Room, amounts: &Amounts) -> bool {
         let mut blocks = (self.roomy_block..room.blocks()).chain(0..self.roomy_block);
@@ -134,9 +172,9 @@ impl Chooser {
         found.is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn choose(&mut self, room: &Room, ask: &Ask, avoid: &[NodeId]) -> Option<Charge> {
-        let admit = |node| if avoid.contains(&node) { None } else { room.admits(ask, node).ok() };
+        let admit = |node| room.admit(ask, node).filter(|_| avoid.is_empty() || !avoid.contains(&node));
         match self.placement {
             Placement::Pack => self.search(room, ask.shape).pack(admit),
             Placement::Spread => {
@@ -214,29 +252,36 @@ impl Chooser {
         nodes
     }
 
-    #[inline]
+    #[inline(always)]
     fn search<'a>(&'a mut self, room: &'a Room, shape: ShapeId) -> Search<'a> {
+        let is_current =
+            |leads: &Leads| (leads.generation, leads.node_epoch) == (self.generation, self.node_epoch);
+        if !self.leads.get(shape.index()).is_some_and(is_current) {
+            self.update_leads(room, shape);
+        }
+        let leads = &mut self.leads[shape.index()];
+        Search { room, shape, leads, homes: self.territory.ranges(), weights: self.weights }
+    }
+
+    fn update_leads(&mut self, room: &Room, shape: ShapeId) {
         if shape.index() >= self.leads.len() {
             self.leads.resize(shape.index() + 1, Leads::default());
         }
         let leads = &mut self.leads[shape.index()];
-        if (leads.generation, leads.node_epoch) != (self.generation, self.node_epoch) {
-            let missed = (self.generation - leads.generation) as usize;
-            if leads.node_epoch != self.node_epoch {
-                leads.eligible.clear();
-            }
-            if leads.node_epoch != self.node_epoch || missed >= self.freed.len() {
-                leads.blocks.clear();
-                leads.blocks.resize(room.blocks().div_ceil(64), u64::MAX);
-            } else {
-                for freed in self.freed.iter().rev().skip(1).take(missed) {
-                    leads.blocks.iter_mut().zip(freed).for_each(|(blocks, freed)| *blocks |= freed);
-                }
-            }
-            (leads.generation, leads.node_epoch) = (self.generation, self.node_epoch);
-            (leads.last, leads.full_homes) = (None, 0);
+        let missed = (self.generation - leads.generation) as usize;
+        if leads.node_epoch != self.node_epoch {
+            leads.eligible.clear();
         }
-        Search { room, shape, leads, homes: self.territory.ranges(), weights: self.weights }
+        if leads.node_epoch != self.node_epoch || missed >= self.freed.len() {
+            leads.blocks.clear();
+            leads.blocks.resize(room.blocks().div_ceil(64), u64::MAX);
+        } else {
+            for freed in self.freed.iter().rev().skip(1).take(missed) {
+                leads.blocks.iter_mut().zip(freed).for_each(|(blocks, freed)| *blocks |= freed);
+            }
+        }
+        (leads.generation, leads.node_epoch) = (self.generation, self.node_epoch);
+        (leads.tightest, leads.full_homes) = (Ties::default(), 0);
     }
 }
 
@@ -265,19 +310,21 @@ struct Search<'a> {
 
 impl Search<'_> {
     /// The tightest fit in the first block that has one. Taking the first keeps the later blocks empty.
-    #[inline]
+    #[inline(always)]
     fn pack(&mut self, admit: impl Fn(NodeId) -> Option<Charge>) -> Option<Charge> {
-        if let Some(charge) = self.leads.last.and_then(&admit) {
-            return Some(charge);
-        }
+        self.leads.tightest.first_admitted(&admit).or_else(|| self.pack_afresh(admit))
+    }
+
+    #[inline(never)]
+    fn pack_afresh(&mut self, admit: impl Fn(NodeId) -> Option<Charge>) -> Option<Charge> {
         for (visit, mut range) in self.homes.iter().cloned().enumerate().skip(self.leads.full_homes) {
             let is_own = visit == 0;
             let mut is_full = true;
             while let Some((block, mask)) =
                 if is_own { self.next_block(range.clone()) } else { self.last_block(range.clone()) }
             {
-                if let Some(charge) = self.best_in(block, mask, 1.0, !is_own, &admit) {
-                    self.leads.last = Some(charge.node);
+                if let Some((charge, ties)) = self.best_in(block, mask, 1.0, !is_own, &admit) {
+                    self.leads.tightest = ties;
                     return Some(charge);
                 }
                 is_full = false;
@@ -297,7 +344,7 @@ impl Search<'_> {
             while found.len() < SPREAD_BLOCKS
                 && let Some((block, mask)) = self.next_block(range.clone())
             {
-                found.extend(self.best_in(block, mask, -1.0, visit > 1, &admit));
+                found.extend(self.best_in(block, mask, -1.0, visit > 1, &admit).map(|(charge, _)| charge));
                 range.start = (block + 1) * BLOCK;
             }
         }
@@ -305,7 +352,7 @@ impl Search<'_> {
         found.into_iter().min_by(|a, b| fullness(a).total_cmp(&fullness(b)))
     }
 
-    /// The admitted node with the least emptiness times `sign`. Among equals the first, or for a visitor the last.
+    /// The admitted node with the least emptiness times `sign`.
     #[inline]
     fn best_in(
         &self,
@@ -314,17 +361,14 @@ impl Search<'_> {
         sign: f32,
         is_visit: bool,
         admit: impl Fn(NodeId) -> Option<Charge>,
-    ) -> Option<Charge> {
-        let mut ties = 0;
+    ) -> Option<(Charge, Ties)> {
         while mask != 0 {
-            if ties == 0 {
-                ties = self.room.least_in(block, mask, self.weights.map(|weight| sign * weight));
+            let least = self.room.least_in(block, mask, self.weights.map(|weight| sign * weight));
+            let mut ties = Ties { block, mask: least, is_visit };
+            if let Some(charge) = ties.first_admitted(&admit) {
+                return Some((charge, ties));
             }
-            let lane = if is_visit { ties.ilog2() } else { ties.trailing_zeros() };
-            if let Some(charge) = admit(NodeId::from_index(block * BLOCK + lane as usize)) {
-                return Some(charge);
-            }
-            (mask, ties) = (mask & !(1 << lane), ties & !(1 << lane));
+            mask &= !least;
         }
         None
     }

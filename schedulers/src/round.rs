@@ -1,11 +1,10 @@
 //! One round of decisions: what a policy sees, and the calls with which it builds a proposal.
 
 use ohm_cellstate::{
-    Claim, HoldRequest, Job, NodeId, NodeState, Pick, QueueId, Refusal, Replica, ShapeId, StageId,
-    StandingClaim, State, Time, Transaction,
+    Ask, Charge, Claim, HoldRequest, Job, NodeId, NodeState, Pick, QueueId, Refusal, Replica, ShapeId,
+    StageId, StandingClaim, State, Time, Transaction,
 };
 use rustc_hash::FxHashSet;
-use smallvec::SmallVec;
 
 use crate::backlog::Backlog;
 use crate::chooser::Chooser;
@@ -179,16 +178,19 @@ impl Round<'_> {
         let job = self.job(stage);
         let ask = job.ask(stage.stage, self.now);
         let shunned = || self.shunned.iter().filter(|shunned| shunned.shape == ask.shape);
-        let mut avoid: SmallVec<[NodeId; 8]> = shunned().map(|shunned| shunned.node).collect();
+        let mut avoid: Vec<NodeId> = shunned().map(|shunned| shunned.node).collect();
         let must_avoid = avoid.len();
         avoid.extend_from_slice(job.stage(stage.stage).suspects());
         for _ in 0..tasks {
             let room = self.replica.state().room();
             room.within_limits(&ask).map_err(Wait::Limit)?;
-            let mut charge = self.chooser.choose(room, &ask, &avoid);
-            if charge.is_none() && avoid.len() > must_avoid {
-                charge = self.chooser.choose(room, &ask, &avoid[..must_avoid]);
-            }
+            let mut avoided = &avoid[..];
+            let charge = loop {
+                match self.chooser.choose(room, &ask, avoided) {
+                    None if avoided.len() > must_avoid => avoided = &avoided[..must_avoid],
+                    charge => break charge,
+                }
+            };
             let no_node = || {
                 shunned()
                     .next()
@@ -202,6 +204,13 @@ impl Round<'_> {
     fn draft_gang(&mut self, first: StageId) -> Result<(), Wait> {
         let mark = self.replica.drafted().len();
         let mut stages = must_start(self.job(first), first.stage).into_iter();
+        // Most gangs that wait are too wide for what is free, and counting that is quicker than drafting them.
+        let (room, ask) = (self.replica.state().room(), self.job(first).ask(first.stage, self.now));
+        if !room.ledger().is_limited(ask.account)
+            && !self.chooser.may_fit_all(room, ask.shape, self.backlog.undrafted(first))
+        {
+            return Err(Wait::NoRoom);
+        }
         let result =
             stages.try_for_each(|(stage, tasks)| self.draft_tasks(StageId { stage, ..first }, tasks));
         if result.is_err() && self.replica.drafted().len() > mark {
@@ -256,13 +265,11 @@ impl Round<'_> {
             transactions.push(Transaction { job: stage.job, ..Transaction::default() });
             transactions.len() - 1
         });
-        for (ask, charge) in drafts {
-            transactions[at].claims.extend(charge.map(|charge| Claim {
-                stage: ask.stage.stage,
-                task: Pick::Next,
-                node: charge.node,
-            }));
-        }
+        let claim = |(ask, charge): &(Ask, Option<Charge>)| {
+            let node = charge.expect("only a rehearsal drafts without nodes").node;
+            Claim { stage: ask.stage.stage, task: Pick::Next, node }
+        };
+        transactions[at].claims.extend(drafts.iter().map(claim));
     }
 
     pub(crate) fn park(&mut self, id: LineId, stage: StageId, wait: Wait) {

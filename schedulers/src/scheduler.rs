@@ -205,7 +205,9 @@ impl Scheduler {
             renews_holds: is_sweep,
             plan: Plan::default(),
         };
-        self.policy.decide(&mut round);
+        if round.backlog.line_count() > 0 {
+            self.policy.decide(&mut round);
+        }
         let (is_spent, drafted) = (round.is_spent(), round.replica.drafted().len());
         if round.begin_rehearsal(if self.is_contended {
             MAX_STANDING_CLAIMS

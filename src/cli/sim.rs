@@ -18,7 +18,7 @@ use ohm_cellstate::{Invalid, require};
 use strum::VariantNames;
 
 use super::output::{Output, counted, note, plain, titled_tables};
-use crate::files::Document;
+use crate::files::{Document, reworded};
 
 /// A bar has so many steps for each run.
 const STEPS: f64 = 10_000.0;
@@ -135,7 +135,9 @@ pub fn read_scenario(document: Option<&Document>, settings: &[Setting]) -> Resul
     // As it stands first, since only its own text can give a fault a position.
     let mut file = document.map(Document::parse::<ScenarioFile>).transpose()?.unwrap_or_default();
     if !settings.is_empty() {
-        file = with_settings(document.map(Document::parse).transpose()?.unwrap_or_default(), settings)?;
+        let table = document.map(Document::parse).transpose()?.unwrap_or_default();
+        file = with_settings(table, settings)
+            .map_err(|fault| Invalid { cause: reworded(&fault.cause, ""), ..fault })?;
     }
     file.validate().map_err(|fault| within(fault, document.map(Document::name)))
 }

@@ -10,8 +10,13 @@ use crate::cluster::*;
 #[test]
 fn every_example_runs() {
     let c = Cluster::empty();
-    for file in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/examples")).unwrap() {
-        c.ok(&format!("check {}", file.unwrap().path().display()));
+    let files = |dir| {
+        fs::read_dir(format!("{}/{dir}", env!("CARGO_MANIFEST_DIR")))
+            .unwrap()
+            .map(|file| file.unwrap().path())
+    };
+    for file in files("examples").chain(files("examples/scenarios")).filter(|file| file.is_file()) {
+        c.ok(&format!("check {}", file.display()));
     }
     let ran = c.run(concat!("run ", env!("CARGO_MANIFEST_DIR"), "/examples/mix.toml"));
     assert_eq!(ran.status, 0, "{}", ran.stderr);

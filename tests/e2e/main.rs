@@ -9,3 +9,4 @@ mod jobs;
 mod nodes;
 mod processes;
 mod real_data;
+mod sim;

@@ -80,7 +80,7 @@ pub(super) struct Machines {
     /// An entry counts only while its attempt still ends at that time.
     ends: Agenda<SmallVec<[AttemptId; 1]>>,
     /// The latest attempts to start, while they all end together. Most of a job's do, and share one entry.
-    ending_together: (Time, SmallVec<[AttemptId; 1]>),
+    ending_together: (Time, Vec<AttemptId>),
     planned: Agenda<Planned>,
     spells: Agenda<SpellTurn>,
     rng: ChaCha8Rng,
@@ -213,13 +213,14 @@ impl Machines {
     /// Tells the cell of all that is due. A task that ends just as its node fails has ended.
     pub fn report(&mut self, cell: &mut Cell) -> Result<()> {
         let now = cell.now();
-        while let Some(attempts) = self.ends.take_due(now) {
-            cell.expect_changes(attempts.len() + 1);
-            let is_due = |attempt: &AttemptId| self.ends_at(*attempt, now);
-            let exit = |attempt: AttemptId| {
-                if self.running[attempt.slot()].finishes == now { Exit::SUCCESS } else { Exit::TimedOut }
-            };
-            attempts.into_iter().filter(is_due).for_each(|attempt| cell.end(attempt, exit(attempt).into()));
+        while let Some(mut attempts) = self.ends.take_due(now) {
+            attempts.retain(|attempt| self.ends_at(*attempt, now));
+            let has_finished = |attempt: &AttemptId| self.running[attempt.slot()].finishes == now;
+            if !attempts.iter().all(has_finished) {
+                let timed_out = attempts.iter().filter(|attempt| !has_finished(attempt));
+                timed_out.for_each(|attempt| cell.end(*attempt, Exit::TimedOut.into()));
+            }
+            cell.end_in_success(&attempts);
         }
         while let Some(planned) = self.planned.take_due(now) {
             match planned {

@@ -115,16 +115,44 @@ impl Cell {
     fn try_claims(&mut self, trial: &mut Trial<'_>) -> Vec<Loss> {
         let Transaction { claims, fallbacks, .. } = trial.transaction;
         let mut losses = Vec::new();
-        for claim in claims {
+        let mut rest = &claims[..];
+        while let [claim, others @ ..] = &rest[self.grant_run(trial, rest)..] {
             if let Err(refusal) = self.try_claim(trial, claim, claim.node) {
                 losses.push(self.loss(trial, claim, refusal));
             }
+            rest = others;
         }
         for loss in losses.iter_mut().filter(|loss| loss.refusal.is_about_node()) {
             let mut nodes = fallbacks.iter().take(MAX_FALLBACKS);
             loss.used_fallback = nodes.any(|node| self.try_claim(trial, &loss.claim, *node).is_ok());
         }
         losses
+    }
+
+    /// Grants the first claims for as long as they are for one stage's next tasks and pass, and says how many.
+    /// Their job is so looked up once. Where a placement has consequences, claims go one by one.
+    #[inline]
+    fn grant_run(&mut self, trial: &mut Trial<'_>, claims: &[Claim]) -> usize {
+        let [first, _, ..] = claims else { return 0 };
+        if trial.reserved.is_some() || !self.hold_terms.is_empty() || !self.paces.is_empty() {
+            return 0;
+        }
+        let job = self.job(trial.transaction.job);
+        let (ask, tasks) = (job.ask(first.stage, self.now()), job.stage(first.stage).next_ready());
+        let (earlier, scheduler) = (self.unsealed.len(), trial.proposal.by.scheduler);
+        let alike = claims.iter().take_while(|claim| (claim.stage, claim.task) == (first.stage, Pick::Next));
+        for (claim, task) in alike.zip(tasks.map(TaskIndex)).take(self.slots.available()) {
+            let Ok(charge) = self.check_room(trial, &ask, claim.node) else { break };
+            self.state.room.reserve(&ask, [charge], 1);
+            let placement =
+                self.new_placement(Grant { ask, task, charge, original: None }, scheduler, Start::Now);
+            self.unsealed.push(Change::Placed(placement));
+        }
+        let run = &self.unsealed[earlier..];
+        self.state.apply_reserved(run);
+        self.news.room_freed |= self.state.room.rule.is_some() && !run.is_empty();
+        trial.placed += run.len() as u32;
+        run.len()
     }
 
     #[inline]
@@ -157,12 +185,17 @@ impl Cell {
         };
         let task = task.filter(|_| self.has_vacant_slot(trial)).ok_or(Refusal::TaskGone)?;
         let ask = job.ask(claim.stage, self.now());
-        self.state.room.within_limits(&ask)?;
-        let charge = self.state.room.admits(&ask, node)?;
+        Ok(Grant { ask, task, charge: self.check_room(trial, &ask, node)?, original })
+    }
+
+    #[inline(always)]
+    fn check_room(&self, trial: &Trial<'_>, ask: &Ask, node: NodeId) -> Result<Charge, Refusal> {
+        self.state.room.within_limits(ask)?;
+        let charge = self.state.room.admits(ask, node)?;
         if trial.proposal.detection == Detection::Coarse && self.moved(trial, node).is_some() {
             return Err(Refusal::Stale);
         }
-        Ok(Grant { ask, task, charge, original })
+        Ok(charge)
     }
 
     fn check_backup(
@@ -252,8 +285,8 @@ impl Cell {
     #[inline(always)]
     pub(super) fn new_placement(&mut self, grant: Grant, scheduler: SchedulerId, start: Start) -> Placement {
         let Grant { ask: Ask { stage, account, sure_end, .. }, task, charge, .. } = grant;
-
-        let attempt = AttemptId::new(self.state.issued.attempt + 1, self.slots.take(scheduler));
+        self.state.issued.attempt += 1;
+        let attempt = AttemptId::new(self.state.issued.attempt, self.slots.take(scheduler));
         Placement { attempt, task: stage.task(task), charge, account, sure_end, scheduler, start }
     }
 }

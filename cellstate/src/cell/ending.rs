@@ -41,6 +41,61 @@ impl Cell {
         }
     }
 
+    /// [`Cell::end`] for attempts that have succeeded with nothing measured. It is quickest with a stage's together, oldest first.
+    pub fn end_in_success(&mut self, mut attempts: &[AttemptId]) {
+        self.expect_changes(attempts.len() + 1);
+        while let [id, others @ ..] = &attempts[self.end_run(attempts)..] {
+            self.end(*id, Exit::SUCCESS.into());
+            attempts = others;
+        }
+    }
+
+    /// Ends the first attempts for as long as nothing follows from their success, and says how many.
+    /// Nothing does for an untroubled task of a stage that has another attempt to end after it.
+    #[inline]
+    fn end_run(&mut self, attempts: &[AttemptId]) -> usize {
+        let Some(first) = attempts.first().and_then(|id| self.state.attempt(*id)) else { return 0 };
+        let (stage, job, earlier) =
+            (first.task.stage_id(), &self.state.jobs[&first.task.job], self.unsealed.len());
+        if !job.stage(stage.stage).is_untroubled()
+            || !self.blame.is_empty()
+            || !self.state.attempts.twins.is_empty()
+        {
+            return 0;
+        }
+        let is_plain = |attempt: &&Attempt| {
+            attempt.task.stage_id() == stage && attempt.stop.is_none() && !attempt.is_queued
+        };
+        let live = attempts.iter().map_while(|id| self.state.attempt(*id).filter(is_plain));
+        for (&Attempt { id, task, charge, scheduler, .. }, next) in live.clone().zip(live.skip(1)) {
+            // In order, so that none is ended twice.
+            if next.id <= id {
+                break;
+            }
+            self.slots.give_back(id, scheduler);
+            let (outcome, fate, account) = (Outcome::Succeeded, Fate::Succeeded, job.account);
+            self.unsealed.push(Change::Ended(Ending {
+                attempt: id,
+                task,
+                charge,
+                account,
+                was_queued: false,
+                outcome,
+                fate,
+                report: None,
+            }));
+        }
+        let run = &self.unsealed[earlier..];
+        if !run.is_empty() {
+            self.state.apply(run);
+            self.news.room_freed = true;
+        }
+        if self.hands_out_room() {
+            self.freed.extend(run.iter().filter_map(Change::ending).map(|ending| ending.charge.node));
+        }
+        run.len()
+    }
+
     /// Records how an attempt ended. A repeated or late report finds no attempt and changes nothing.
     #[inline]
     pub fn end(&mut self, id: AttemptId, report: Report) {

@@ -183,7 +183,7 @@ impl Cell {
             tasks,
             preempts: terms.preempts,
         };
-        room.plan_hold(&need, &nodes, running.filter_map(end).collect(), self.now())
+        room.plan_hold(&need, &nodes, running.filter_map(end), self.now())
     }
 
     /// An attempt that outlives its estimate is given twice as long, up to its limit.

@@ -202,10 +202,12 @@ impl Cell {
     /// Hands out freed room, and appends all changes since the last call to the log as one batch.
     pub fn seal(&mut self) -> (Option<Arc<Batch>>, News) {
         let mut freed = std::mem::take(&mut self.freed);
-        freed.sort_unstable();
-        freed.dedup();
-        self.review_holds(&freed);
-        self.serve_standing_claims(&freed);
+        if self.hands_out_room() {
+            freed.sort_unstable();
+            freed.dedup();
+            self.review_holds(&freed);
+            self.serve_standing_claims(&freed);
+        }
         self.queue_successors();
         let news = std::mem::take(&mut self.news);
         if self.unsealed.is_empty() {
@@ -276,7 +278,7 @@ impl Cell {
 
     /// Makes room in the batch, and writes to it at once. Other threads have read that memory as earlier batches,
     /// and taking it back from their caches is far quicker in one sweep than a change at a time.
-    pub fn expect_changes(&mut self, count: usize) {
+    fn expect_changes(&mut self, count: usize) {
         self.unsealed.reserve(count);
         if self.state.is_large() {
             self.unsealed.spare_capacity_mut()[..count].fill_with(MaybeUninit::zeroed);
@@ -305,9 +307,14 @@ impl Cell {
     #[inline]
     fn note_freed(&mut self, node: NodeId) {
         self.news.room_freed = true;
-        if !self.hold_terms.is_empty() || !self.standing.is_empty() {
+        if self.hands_out_room() {
             self.freed.push(node);
         }
+    }
+
+    #[inline]
+    fn hands_out_room(&self) -> bool {
+        !self.hold_terms.is_empty() || !self.standing.is_empty()
     }
 
     /// For jobs that the caller knows to be unfinished.

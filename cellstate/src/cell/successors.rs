@@ -44,6 +44,11 @@ impl Paces {
         }
     }
 
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.stages.is_empty()
+    }
+
     pub fn forget(&mut self, stage: StageId) {
         self.stages.remove(&stage);
     }

@@ -1,5 +1,8 @@
 //! Room that is kept for a waiting job.
 
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
 use serde::{Deserialize, Serialize};
 
 use super::node::{Gpus, gpu_piece};
@@ -37,6 +40,16 @@ impl Spare {
     fn slots(&self, demand: &Amounts) -> u64 {
         self.amounts.holds(demand).min(self.most_tasks).into()
     }
+
+    /// Takes `demand` (`sign` is 1) or gives it back, and says how many slots for `held` that has added.
+    #[inline]
+    fn charge(&mut self, held: &Amounts, demand: &Amounts, sign: i64) -> i64 {
+        let before = self.slots(held);
+        self.amounts.add_tasks(demand, -sign);
+        // Part of a GPU spoils a whole piece of the size that the holder needs.
+        self.amounts.gpu.0 -= sign * (-demand.gpu.0).rem_euclid(gpu_piece(held.gpu));
+        self.slots(held) as i64 - before as i64
+    }
 }
 
 impl Hold {
@@ -64,26 +77,19 @@ impl Hold {
     }
 
     pub(super) fn leaves_enough(&self, node: NodeId, demand: &Amounts) -> bool {
-        let Some((at, after)) = self.after(node, demand, 1) else { return true };
-        let lost = self.spare[at].slots(&self.demand) - after.slots(&self.demand);
-        lost == 0 || self.slots - lost >= self.tasks.into()
+        let Some(at) = self.position(node) else { return true };
+        let lost = -self.spare[at].clone().charge(&self.demand, demand, 1);
+        lost == 0 || self.slots.saturating_add_signed(-lost) >= self.tasks.into()
     }
 
     pub(super) fn charge(&mut self, node: NodeId, demand: &Amounts, sign: i64) {
-        if let Some((at, after)) = self.after(node, demand, sign) {
-            self.slots = self.slots + after.slots(&self.demand) - self.spare[at].slots(&self.demand);
-            self.spare[at] = after;
+        if let Some(at) = self.position(node) {
+            self.slots = self.slots.saturating_add_signed(self.spare[at].charge(&self.demand, demand, sign));
         }
     }
 
-    fn after(&self, node: NodeId, demand: &Amounts, sign: i64) -> Option<(usize, Spare)> {
-        let at = self.spare.binary_search_by_key(&node, |spare| spare.node).ok()?;
-        let mut after = self.spare[at].clone();
-        after.amounts.add(demand, -sign);
-        // Part of a GPU spoils a whole piece of the size that the holder needs.
-        let piece = gpu_piece(self.demand.gpu);
-        after.amounts.gpu.0 -= sign * (-demand.gpu.0).rem_euclid(piece);
-        Some((at, after))
+    fn position(&self, node: NodeId) -> Option<usize> {
+        self.spare.binary_search_by_key(&node, |spare| spare.node).ok()
     }
 }
 
@@ -97,12 +103,13 @@ pub(crate) struct Need {
 }
 
 impl Room {
-    /// The earliest hold that `nodes` (sorted) can honour, given when their present charges end.
+    /// The earliest hold that `nodes` (sorted) can honour, given when their present charges end. That is
+    /// a long list, so it is made only if they lack the room now, or if those that are being evicted must count.
     pub(crate) fn plan_hold(
         &self,
         need: &Need,
         nodes: &[NodeId],
-        mut ends: Vec<(Time, Charge)>,
+        ends: impl Iterator<Item = (Time, Charge)>,
         now: Time,
     ) -> Option<Hold> {
         let shape = self.shape(need.shape);
@@ -117,8 +124,9 @@ impl Room {
         let mut outlooks: Vec<(Spare, Gpus)> = nodes.iter().map(outlook).collect();
         let mut slots: u64 = outlooks.iter().map(|(spare, _)| spare.slots(&demand)).sum();
         let mut start = now;
-        ends.sort_by_key(|(end, _)| *end);
-        for (end, charge) in ends {
+        let ends = ends.take(if slots < need.tasks.into() || need.preempts { usize::MAX } else { 0 });
+        let mut ends: BinaryHeap<_> = ends.map(Reverse).collect();
+        while let Some(Reverse((end, charge))) = ends.pop() {
             if end > start && slots >= need.tasks.into() {
                 break;
             }

@@ -109,8 +109,9 @@ impl Ledger {
         if a == b { Ordering::Equal } else { self.standing(a).cmp(&self.standing(b)) }
     }
 
+    /// Whether any limit is stated for the user, or at or above its queue.
     #[inline(always)]
-    pub(super) fn is_limited(&self, account: AccountId) -> bool {
+    pub fn is_limited(&self, account: AccountId) -> bool {
         self.links[self.account(account).queue.index()].1
     }
 

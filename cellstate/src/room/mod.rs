@@ -36,7 +36,7 @@ pub struct Ask {
 }
 
 /// The room that one task takes on one node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Charge {
     pub node: NodeId,
     pub shape: ShapeId,
@@ -260,6 +260,12 @@ impl Room {
             rule.admits(shape, node).map_err(Refusal::Rule)?;
         }
         Ok(self.charge_for(ask.shape, node))
+    }
+
+    /// [`Room::admits`] for a search, which tries many nodes and has no use for the reasons.
+    #[inline(always)]
+    pub fn admit(&self, ask: &Ask, node: NodeId) -> Option<Charge> {
+        self.columns.has_room(&self.shape(ask.shape).demand, node).then(|| self.admits(ask, node).ok())?
     }
 
     /// The holds that a task must leave room for.

@@ -93,7 +93,7 @@ impl NodeStatus {
 }
 
 /// Some of a node's GPUs, one bit each.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Devices(pub u32);
 
 impl Devices {

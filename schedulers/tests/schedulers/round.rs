@@ -95,7 +95,8 @@ fn pitfall_conflict_storm() {
 
 #[test]
 fn a_lost_first_choice_falls_back() {
-    let mut d = Driver::new(&[], &[], &["cpu=0.5", "cpu=1", "cpu=1", "cpu=1"]);
+    // The first has no room at home, and the other's tightest fit is its own too.
+    let mut d = Driver::new(&[], &[], &["cpu=0.5", "cpu=1", "cpu=1", "cpu=2"]);
     d.step(|cell| cell.cordon(NodeId(1)));
     let jobs = ["queue = 'fifo'", "queue = 'fair'"].map(|keys| d.submit(keys));
     d.settle();

@@ -1,0 +1,9 @@
+//! Tests of the simulator and the trace readers, on the real cell and schedulers.
+
+mod architectures;
+mod formats;
+mod harness;
+mod omega;
+mod real_data;
+mod reports;
+mod scenarios;
