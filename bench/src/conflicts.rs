@@ -16,6 +16,7 @@ use crate::sim::{Plan, SchedulerResult};
 
 const W1: &str = include_str!("../../examples/scenarios/w1.toml");
 const W2: &str = include_str!("../../examples/scenarios/w2.toml");
+const SCHEDULERS: [&str; 2] = ["Batch", "Service"];
 const BATCH: usize = 0;
 const SERVICE: usize = 1;
 
@@ -80,12 +81,12 @@ fn studies() -> [Study; 5] {
     let study = Study {
         id: "think_time",
         title: "A slow scheduler beside a quick one",
-        text: "W1, with services taking longer and longer to decide. Shared state keeps the batch jobs' wait flat, \
-            where one scheduler for both, or offers that lock the free room, make them wait for the services.",
+        text: "W1, with services taking longer and longer to decide, under each architecture. \
+            The batch jobs' wait shows which of them make a quick scheduler wait for a slow one.",
         scenario: W1,
         variants: [&OHM_AND_OMEGA[..], &BASELINES].concat(),
         key: THINK,
-        key_name: "service think time",
+        key_name: "Service think time",
         values: &["0.1s", "0.3s", "1s", "5s", "10s"],
         subject: SERVICE,
     };
@@ -98,7 +99,7 @@ fn studies() -> [Study; 5] {
             text: "W1 with a service think time of 5 s, and all jobs arriving faster.",
             variants: ours(),
             key: "load",
-            key_name: "load",
+            key_name: "Load",
             values: &["0.7", "1", "1.2", "1.35"],
             ..study
         },
@@ -109,7 +110,7 @@ fn studies() -> [Study; 5] {
             scenario: W2,
             variants: ours(),
             key: THREADS,
-            key_name: "batch threads",
+            key_name: "Batch threads",
             values: &["2", "4", "8", "16", "32"],
             subject: BATCH,
         },
@@ -120,7 +121,7 @@ fn studies() -> [Study; 5] {
             scenario: W2,
             variants: ours(),
             key: "load",
-            key_name: "load",
+            key_name: "Load",
             values: &["1.2", "1.35", "1.5"],
             subject: BATCH,
         },
@@ -176,7 +177,10 @@ pub fn run(settings: &Settings, advance: &(dyn Fn(f64) + Sync)) -> Result<Findin
             all.extend(settings.until.map(|until| Setting::new("until", until.as_secs_f64())));
             all.push(swept.clone());
             let plan = Plan::new(with_settings(study.scenario.parse()?, &all)?.validate()?, None)?;
-            anyhow::Ok(Case { label: Label { scenario: name.to_string(), settings: vec![swept] }, plan })
+            anyhow::Ok(Case {
+                label: Label { scenario: name.to_string(), settings: vec![swept], ..Label::default() },
+                plan,
+            })
         };
         let cases: Vec<_> = iproduct!(&study.variants, study.values).map(case).try_collect()?;
         anyhow::Ok((study, lab::run(&cases, settings.seeds, advance)?))
@@ -211,17 +215,52 @@ impl Findings {
                 self.study_table(study, outcomes),
             )
         });
-        simulated
+        [(format!("In short (simulated; mean of {} seeds)", self.seeds), self.summary())]
+            .into_iter()
+            .chain(simulated)
             .chain([(format!("Real threads (measured on {} cores)", self.cores), self.race_table())])
             .collect()
+    }
+
+    /// ohm beside plain Omega, at each workload's usual load and at the highest.
+    fn summary(&self) -> Table {
+        let cases = [
+            ("W1", "load", "1"),
+            ("W1", "load", "1.35"),
+            ("W2", "threads", "32"),
+            ("W2", "threads_under_load", "1.5"),
+        ];
+        let row = |((workload, id, value), (variant, _)): ((&str, &str, &str), (&str, _))| {
+            let (study, outcomes) = self.studies.iter().find(|(study, _)| study.id == id)?;
+            let outcome = outcomes.iter().find(|outcome| {
+                (&*outcome.label.scenario, &*outcome.label.settings[0].value) == (variant, value)
+            })?;
+            Some(vec![
+                format!("{workload}, {}", SCHEDULERS[study.subject].to_lowercase()),
+                Unit::Percent.or_dash(outcome.mean(|run| run.cpu_utilization)),
+                variant.into(),
+                shown(outcome, study.subject, Unit::Number, |own| own.conflict_fraction),
+                shown(outcome, study.subject, Unit::Number, |own| own.contended_fraction),
+                shown(outcome, BATCH, Unit::Seconds, |own| own.mean_task_wait_s),
+                shown(outcome, SERVICE, Unit::Seconds, |own| own.mean_task_wait_s),
+            ])
+        };
+        let headings = [
+            "Workload, scheduler",
+            ">CPU",
+            "Scheduling",
+            ">Conflict fraction",
+            ">Contended",
+            ">Batch task wait",
+            ">Service task wait",
+        ];
+        Table::new(headings, iproduct!(cases, OHM_AND_OMEGA).filter_map(row))
     }
 
     fn study_table(&self, study: &Study, outcomes: &[Outcome]) -> Table {
         let row = |outcome: &Outcome| {
             let (variant, value) = (&outcome.label.scenario, &outcome.label.settings[0].value);
-            let of = |at: usize, unit: Unit, figure: fn(&SchedulerResult) -> f64| {
-                unit.or_dash(outcome.mean(|run| figure(&run.schedulers[at])))
-            };
+            let of = |at, unit, figure| shown(outcome, at, unit, figure);
             let google =
                 GOOGLE.iter().find(|case| (case.0, case.1) == (variant, value) && self.has_full_length);
             vec![
@@ -238,7 +277,7 @@ impl Findings {
                 Unit::Percent.or_dash(outcome.mean(|run| run.cpu_utilization)),
             ]
         };
-        let subject = ["Batch", "Service"][study.subject];
+        let subject = SCHEDULERS[study.subject];
         let (key, conflicts, busy) =
             (format!(">{}", study.key_name), format!(">{subject} conflicts"), format!(">{subject} busyness"));
         let headings = ["Scheduling", &key, &conflicts, ">Google's", ">Contended", &busy, ">Google's"];
@@ -290,6 +329,8 @@ impl Findings {
             p { "W1 has 1,000 nodes, a batch job every second and a service every 20 s, each kind with a scheduler of its own. "
                 "W2 has eight times as many batch jobs, each an eighth as long. Simulated figures are means of " (self.seeds)
                 " seeds, and a bar in a plot is their range. Those headed Google's were measured on Google's own Omega simulator." }
+            h2 { "In short " span.tag { "simulated" } }
+            (self.summary())
             @for (study, outcomes) in &self.studies {
                 h2 { (study.title) " " span.tag { "simulated" } }
                 p { (study.text) }
@@ -311,6 +352,10 @@ impl Findings {
         };
         report::page("ohm bench conflicts", body)
     }
+}
+
+fn shown(outcome: &Outcome, scheduler: usize, unit: Unit, figure: fn(&SchedulerResult) -> f64) -> String {
+    unit.or_dash(outcome.mean(|run| figure(&run.schedulers[scheduler])))
 }
 
 fn variant(race: &commit::Measured) -> &'static str {

@@ -15,6 +15,10 @@ pub const MOST_RUNS: usize = 10_000;
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Label {
     pub scenario: String,
+    pub trace: Option<String>,
+    /// What all the cases have in place of their scenario's settings.
+    #[serde(serialize_with = "as_map")]
+    pub set: Vec<Setting>,
     /// The values that the swept keys have in it.
     #[serde(serialize_with = "as_map")]
     pub settings: Vec<Setting>,

@@ -1,8 +1,8 @@
 //! Simulated work: a job as the cell sees it, and what only the simulator knows, such as how long its tasks take.
 
 use ohm_cellstate::{
-    Amounts, Bytes, Input, Invalid, JobRequest, JobSpec, Milli, Name, Parent, Profile, Program, Shape, Span,
-    StageIndex, StageSpec, TaskIndex, Time, require, validate_jobs,
+    Amounts, Bytes, Input, Invalid, JobRequest, JobSpec, Milli, Name, Parent, Profile, Program, Resource,
+    Shape, Span, StageIndex, StageSpec, TaskIndex, Time, require, validate_jobs,
 };
 use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
@@ -101,6 +101,10 @@ impl Arrival {
 
     pub fn tasks(&self) -> u64 {
         self.stages.iter().map(|(spec, _)| u64::from(spec.count)).sum()
+    }
+
+    pub fn needs_ports(&self) -> bool {
+        self.stages.iter().any(|(spec, _)| spec.shape.demand.count_of(Resource::PORTS) > 0)
     }
 
     /// How long it would take alone on a cell of any size, at speed 1: its longest chain of stages.

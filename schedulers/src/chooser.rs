@@ -34,7 +34,7 @@ struct Leads {
     eligible: Vec<Option<u64>>,
     generation: u64,
     node_epoch: u64,
-    /// Where `pack` last put one in this generation, and the nodes that were as tight. Nowhere is tighter.
+    /// Where `pack` last put one in this generation, and the nodes that were as tight.
     tightest: Ties,
     /// How many homes, in the thread's order, this generation has found full.
     full_homes: usize,
@@ -49,11 +49,23 @@ struct Ties {
 }
 
 impl Ties {
+    #[inline(always)]
+    fn first_lane(&self) -> u32 {
+        if self.is_visit { self.mask.ilog2() } else { self.mask.trailing_zeros() }
+    }
+
+    /// A task of another shape may have left some other node tighter than the rest.
+    fn keep_first(&mut self) {
+        if self.mask != 0 {
+            self.mask = 1 << self.first_lane();
+        }
+    }
+
     /// Drops those that are refused.
     #[inline(always)]
     fn first_admitted(&mut self, admit: impl Fn(NodeId) -> Option<Charge>) -> Option<Charge> {
         while self.mask != 0 {
-            let lane = if self.is_visit { self.mask.ilog2() } else { self.mask.trailing_zeros() };
+            let lane = self.first_lane();
             if let Some(charge) = admit(NodeId((self.block * BLOCK) as u32 + lane)) {
                 return Some(charge);
             }
@@ -76,6 +88,7 @@ pub(crate) struct Chooser {
     node_epoch: u64,
     /// What one unit of free CPU, memory and GPU adds to a node's emptiness.
     weights: [f32; 3],
+    last_packed: Option<ShapeId>,
     cursor: usize,
     /// Where [`Chooser::has_room_for`] last found some.
     roomy_block: usize,
@@ -94,6 +107,7 @@ impl Chooser {
             generation: 1,
             node_epoch: 1,
             weights: [0.0; 3],
+            last_packed: None,
             cursor: 0,
             roomy_block: 0,
         }
@@ -156,8 +170,9 @@ impl Chooser {
             && let Some((block, mask)) = search.next_block(range.clone())
         {
             let enough = u64::from(tasks) <= slots + u64::from(mask.count_ones());
-            let on_each =
-                nodes_in(block, mask).map(|node| u64::from(room.free(node).holds(&room.shape(shape).demand)));
+            let on_each = nodes_in(block, mask).map(|node| {
+                u64::from(room.usable(node, &room.shape(shape).demand).holds(&room.shape(shape).demand))
+            });
             slots += if enough { tasks.into() } else { on_each.sum::<u64>() };
             range.start = (block + 1) * BLOCK;
         }
@@ -176,7 +191,14 @@ impl Chooser {
     pub fn choose(&mut self, room: &Room, ask: &Ask, avoid: &[NodeId]) -> Option<Charge> {
         let admit = |node| room.admit(ask, node).filter(|_| avoid.is_empty() || !avoid.contains(&node));
         match self.placement {
-            Placement::Pack => self.search(room, ask.shape).pack(admit),
+            Placement::Pack => {
+                let is_after_another = self.last_packed.replace(ask.shape) != Some(ask.shape);
+                let mut search = self.search(room, ask.shape);
+                if is_after_another {
+                    search.leads.tightest.keep_first();
+                }
+                search.pack(admit)
+            }
             Placement::Spread => {
                 self.cursor += BLOCK;
                 let cursor = self.cursor;

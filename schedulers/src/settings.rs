@@ -96,13 +96,9 @@ impl Lineup {
     /// With no scheduler listed there is one for each policy, and the default policy's also takes every other queue.
     pub fn new(mut schedulers: Vec<SchedulerSpec>, queues: Vec<QueueSpec>) -> Result<Self, Invalid> {
         for spec in &schedulers {
-            let place = |key| format!("scheduler {:?}, {key}", spec.name);
-            require!(spec.threads > 0, place("threads"), "must be at least 1");
-            require!(!spec.queues.is_empty(), place("queues"), "lists none");
-            require!(spec.queues.iter().all(|queue| !queue.is_empty()), place("queues"), "has an empty name");
+            let place = format!("scheduler {:?}, queues", spec.name);
+            require!(spec.queues.iter().all(|queue| !queue.is_empty()), place, "has an empty name");
         }
-        let threads: usize = schedulers.iter().map(|spec| usize::from(spec.threads)).sum();
-        require!(threads <= MAX_THREADS, "threads", "{threads} in all is over the limit of {MAX_THREADS}");
         if schedulers.is_empty() {
             schedulers =
                 PolicyName::all().map(|policy| SchedulerSpec::new(policy.as_str(), policy)).collect();
@@ -113,8 +109,15 @@ impl Lineup {
         Self { schedulers: Vec::new(), queues }.with_schedulers(schedulers)
     }
 
-    /// The same queues, served by schedulers that are derived from valid ones.
+    /// The same queues, served by other schedulers. One that lists the empty path serves any queue that no other does.
     pub fn with_schedulers(self, schedulers: Vec<SchedulerSpec>) -> Result<Self, Invalid> {
+        for spec in &schedulers {
+            let place = |key| format!("scheduler {:?}, {key}", spec.name);
+            require!(spec.threads > 0, place("threads"), "must be at least 1");
+            require!(!spec.queues.is_empty(), place("queues"), "lists none");
+        }
+        let threads: usize = schedulers.iter().map(|spec| usize::from(spec.threads)).sum();
+        require!(threads <= MAX_THREADS, "threads", "{threads} in all is over the limit of {MAX_THREADS}");
         let lineup = Self { schedulers, ..self };
         lineup.layout()?;
         Ok(lineup)

@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use ohm_cellstate::{Amounts, Bytes, Count, Milli, Name, NodeSpec, Resource, Speeds, check_name};
 
-use super::keeper::{PORTS, lowest_memory_limit};
+use super::keeper::lowest_memory_limit;
 use crate::flags::key_value;
 
 const SIMULATED_CPU: Milli = Milli::whole(4);
@@ -113,7 +113,7 @@ impl NodeArgs {
     fn describe(&self, name: &str, host: &str, mut capacity: Amounts) -> NodeSpec {
         capacity.cpu = self.cpu.unwrap_or(capacity.cpu);
         capacity.memory = self.memory.unwrap_or(capacity.memory);
-        capacity.add_named(&Resource::PORTS.into(), PORTS.len() as i64);
+        capacity.add_named(&Resource::PORTS.into(), NodeSpec::PORTS.len() as i64);
         for (name, count) in &self.resources {
             capacity.add_named(&name.as_str().into(), count.0 - capacity.count_of(name));
         }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use ohm_bench::sim::Plan;
-use ohm_cellstate::validate_jobs;
+use ohm_cellstate::{JobRequest, validate_jobs};
 use ohm_schedulers::Lineup;
 use serde_json::json;
 
@@ -19,7 +19,18 @@ use crate::server::queue_views;
 
 pub fn check(file: &Path, output: Output) -> Result<()> {
     let document = Document::read(file)?;
-    let kind = Kind::of(&document)?;
+    let has_duration = |job: &JobRequest| {
+        job.stage
+            .iter()
+            .flatten()
+            .chain([job])
+            .any(|tasks| tasks.duration.is_some() || tasks.durations.is_some())
+    };
+    let kind = match Kind::of(&document)? {
+        // Its nodes are a trace's.
+        Kind::Jobs if parse_jobs(&document)?.iter().any(has_duration) => Kind::Scenario,
+        kind => kind,
+    };
     if matches!(kind, Kind::Configuration | Kind::Scenario) {
         let (what, lineup) = match kind {
             Kind::Scenario => ("scenario", check_scenario(&document)?),

@@ -60,6 +60,9 @@ pub struct SimArgs {
 
 pub fn simulate(args: SimArgs, output: Output) -> Result<()> {
     require!(!(args.csv && output.json), "--csv", "cannot go with --json");
+    let sets_seed =
+        args.sweep.iter().flat_map(|sweep| &sweep.0).chain(&args.set).any(|setting| setting.key == "seed");
+    require!(args.seed.is_none() || !sets_seed, "--seed", "cannot go with a setting of `seed`");
     let began = Instant::now();
     let combinations = lab::combinations(&args.sweep, args.scenarios.len().max(1) * args.seeds as usize)?;
     let documents =
@@ -78,10 +81,22 @@ pub fn simulate(args: SimArgs, output: Output) -> Result<()> {
 
     let bar = progress_bar(runs, "reading")?;
     let trace = (!args.trace.is_empty()).then(|| Trace::load(&args.trace, args.format)).transpose()?;
+    trace
+        .iter()
+        .flat_map(|trace| &trace.contents.doubts)
+        .for_each(|doubt| bar.suspend(|| note(format_args!("ohm: {doubt}"))));
     let case = |(name, swept, scenario): (Option<&str>, &Vec<Setting>, _)| {
         let plan = Plan::new(scenario, trace.as_ref()).map_err(|fault| within(fault, name))?;
         let scenario = name.or(trace.as_ref().map(|trace| &*trace.name)).unwrap_or("settings").into();
-        Ok(Case { label: Label { scenario, settings: swept.clone() }, plan })
+        Ok(Case {
+            label: Label {
+                scenario,
+                trace: trace.as_ref().map(|trace| trace.name.clone()),
+                set: args.set.clone(),
+                settings: swept.clone(),
+            },
+            plan,
+        })
     };
     let cases = scenarios.into_iter().map(case).collect::<Result<Vec<_>, Invalid>>()?;
     let inputs = [&args.scenarios[..], &args.trace].concat();

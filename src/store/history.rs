@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use ohm_cellstate::{
-    Archive, AttemptId, Job, JobId, Name, Outcome, Program, Report, StageId, State, TaskId, Time, WorkState,
+    Archive, AttemptId, Job, JobId, Name, Outcome, Program, Report, State, TaskId, Time, WorkState,
 };
 use rusqlite::{Connection, OptionalExtension, Params, Row, params};
 use serde::de::DeserializeOwned;
@@ -62,6 +62,10 @@ pub struct JobFilter {
     pub state: Option<WorkState>,
     pub before: Option<JobId>,
 }
+
+/// A place among the attempts of a job.
+#[derive(Clone, Copy, Default)]
+pub struct AttemptCursor([u64; 3]);
 
 type Inputs = Vec<(Vec<String>, BTreeMap<String, String>)>;
 
@@ -201,10 +205,20 @@ impl Store {
         Ok(attempts)
     }
 
-    /// The attempts of some of a stage's tasks; those of each task oldest first.
-    pub fn attempts_in(&self, stage: StageId, tasks: &Range<u32>) -> Result<Vec<PastAttempt>> {
-        let sql = "SELECT body FROM attempts WHERE job = ? AND stage = ? AND task >= ? AND task < ? ORDER BY task, sequence";
-        self.rows(sql, params![stage.job.0, stage.stage.0, tasks.start, tasks.end], |row| decoded(row, 0))
+    /// A job's next attempts, by stage and task and then oldest first. The cursor moves on.
+    pub fn attempts_after(
+        &self,
+        job: JobId,
+        cursor: &mut AttemptCursor,
+        limit: usize,
+    ) -> Result<Vec<PastAttempt>> {
+        let sql = "SELECT body, stage, task, sequence FROM attempts INDEXED BY attempts_by_task
+            WHERE job = ? AND (stage, task, sequence) > (?, ?, ?) ORDER BY stage, task, sequence LIMIT ?";
+        let AttemptCursor([stage, task, sequence]) = *cursor;
+        self.rows(sql, params![job.0, stage, task, sequence, limit], |row| {
+            *cursor = AttemptCursor([row.get(1)?, row.get(2)?, row.get(3)?]);
+            decoded(row, 0)
+        })
     }
 
     /// A job's attempts that wrote something, in the order in which they ended, from after `cursor`, which moves on.

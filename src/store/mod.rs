@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use ohm_cellstate::{Batch, Snapshot, Span, State};
 use rusqlite::{Connection, Params, params};
 
-pub use self::history::{FinishedJob, JobFilter, PastAttempt};
+pub use self::history::{AttemptCursor, FinishedJob, JobFilter, PastAttempt};
 use crate::home;
 use crate::protocol::{self, CellId};
 

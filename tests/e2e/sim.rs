@@ -132,6 +132,26 @@ fn history_replays_under_another_configuration() {
 }
 
 #[test]
+fn an_export_keeps_every_task_that_ran_and_no_default_of_its_queue() {
+    let config = "[[queue]]\nname = 'q'\nmax_time = '1h'\ndefault_memory = '64Mi'";
+    let cluster = Cluster::serving(config);
+    let _agent = cluster.daemon("agent --simulate 50 --cpu 100 --memory 64Gi");
+    let service = cluster.submit("--restart always -n 3 -- true");
+    cluster.await_counts(service, [0, 3, 0, 0, 0]);
+    cluster.ok(&format!("scale {service} 1"));
+    cluster.ok("run --queue q -n 5000 --estimate 1ms -- true");
+    cluster.run("run --time-limit 50ms --estimate 1h -- true");
+    cluster.write("week.jsonl", cluster.ok("export"));
+    cluster.write("new.toml", config.replace("1h", "10m").replace("64Mi", "1Gi"));
+    let result = cluster.json("sim new.toml --trace week.jsonl --attempts a.csv");
+    assert_eq!(
+        json!(["jobs_succeeded", "tasks", "skipped_records"].map(|key| &result[key])),
+        json!([3, 5004, 0])
+    );
+    assert_eq!(cluster.read("a.csv").matches(",1000,1073741824,").count(), 5000);
+}
+
+#[test]
 fn the_conflict_benchmark_keeps_simulated_and_measured_apart() {
     let cluster = Cluster::empty();
     let findings = cluster.json("bench conflicts --seeds 1 --until 30s --duration 100ms --report r.html");

@@ -172,6 +172,8 @@ impl Render for Chart<'_> {
             }
         });
         let style = |at: usize| (COLOURS[at % COLOURS.len()], DASHES[at % DASHES.len()]);
+        // The first line is drawn first, so where there are many it has to be wider to show.
+        let is_crowded = self.series.len() > 2 && !self.x_marks.is_empty();
         let scale = |axis: &Axis| if axis.is_logarithmic { " (log scale)" } else { "" };
         html! { figure {
             figcaption { (self.title) (scale(&y_axis)) }
@@ -187,11 +189,12 @@ impl Render for Chart<'_> {
                 text x=(LEFT.midpoint(RIGHT)) y=(BOTTOM + 33.0) text-anchor="middle" { (self.x_name) (scale(&x_axis)) }
                 @for (at, series) in self.series.iter().enumerate() {
                     @let line = series.points.iter().map(|(at, value)| format!("{},{}", x(*at), y(value.mean))).join(" ");
+                    @let width = if at == 0 && is_crowded { 4.0 } else { 1.8 };
                     g stroke=(style(at).0) fill=(style(at).0) {
-                        polyline points=(line) fill="none" stroke-width="1.8" stroke-dasharray=(style(at).1) {}
+                        polyline points=(line) fill="none" stroke-width=(width) stroke-dasharray=(style(at).1) {}
                         @for (at, value) in series.points.iter().filter(|_| series.points.len() <= MARKED_POINTS) {
                             line x1=(x(*at)) x2=(x(*at)) y1=(y(value.least)) y2=(y(value.most)) {}
-                            circle cx=(x(*at)) cy=(y(value.mean)) r="2.5" { title { (series.name) ": " (self.y_unit.show(value.mean)) } }
+                            circle cx=(x(*at)) cy=(y(value.mean)) r=(width + 0.7) { title { (series.name) ": " (self.y_unit.show(value.mean)) } }
                         }
                     }
                 }

@@ -4,7 +4,7 @@ use itertools::Itertools;
 use maud::{Markup, html};
 use ohm_cellstate::Span;
 
-use super::tables::{notes, rivalries, tables, working_schedulers};
+use super::tables::{notes, reason, rivalries, tables, working_schedulers};
 use super::{Chart, Series, Unit, page};
 use crate::lab::{Label, Outcome};
 use crate::sim::{RunResult, SchedulerResult};
@@ -20,6 +20,8 @@ pub fn simulation_page(outcomes: &[Outcome]) -> String {
     let body = html! {
         p {
             "Every figure is simulated: ohm's own cell and schedulers ran in virtual time. "
+            @if let Some(trace) = &first.label.trace { "The trace is " code { (trace) } ". " }
+            @if !first.label.set.is_empty() { "All cases have " code { (first.label.set.iter().join(", ")) } ". " }
             @match first.runs.len() {
                 1 => { "The seed is " (first.runs[0].seed) "." }
                 seeds => { "A figure is the mean of " (seeds) " seeds, and a bar in a plot is their range." }
@@ -132,10 +134,7 @@ pub(crate) fn details(run: &RunResult) -> Markup {
             ((at * bin) as f64, f64::from(claims.iter().sum::<u32>()) / claims.len() as f64)
         });
         let winner = rivalry.winner.as_deref().unwrap_or("no one");
-        Series::exact(
-            format_args!("{} to {winner} ({})", rivalry.loser, <&str>::from(rivalry.reason)),
-            points,
-        )
+        Series::exact(format_args!("{} lost to {winner}: {}", rivalry.loser, reason(rivalry.reason)), points)
     });
     html! {
         div.plots {

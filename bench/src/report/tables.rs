@@ -3,6 +3,7 @@
 use anyhow::Result;
 use itertools::Itertools;
 use maud::{Markup, Render, html};
+use ohm_cellstate::{Name, RefusalKind};
 use serde_json::Value;
 
 use super::{Unit, as_text};
@@ -144,14 +145,14 @@ fn queues(outcomes: &[Outcome]) -> Table {
         (">Jobs", Unit::Count, |queue| Some(queue.jobs as f64)),
         (">Mean flow", Unit::Seconds, |queue| queue.mean_flow_s),
         (">Mean wait", Unit::Seconds, |queue| Some(queue.mean_wait_s)),
-        (">Median", Unit::Seconds, |queue| Some(queue.wait_p50_s)),
+        (">Median wait", Unit::Seconds, |queue| Some(queue.wait_p50_s)),
         (">p90", Unit::Seconds, |queue| Some(queue.wait_p90_s)),
         (">p99", Unit::Seconds, |queue| Some(queue.wait_p99_s)),
         (">Longest", Unit::Seconds, |queue| Some(queue.wait_max_s)),
     ];
     labelled(outcomes, &[&["Queue"][..], &columns.map(|column| column.0)].concat(), |outcome| {
         let names = outcome.runs.iter().flat_map(|run| &run.queues).map(|queue| &queue.name).sorted().dedup();
-        let row = |name: &ohm_cellstate::Name| {
+        let row = |name: &Name| {
             let mean = |figure: fn(&QueueResult) -> Option<f64>| {
                 outcome.mean(|run| {
                     run.queues
@@ -169,10 +170,19 @@ fn queues(outcomes: &[Outcome]) -> Table {
     })
 }
 
+pub(super) fn reason(kind: RefusalKind) -> &'static str {
+    match kind {
+        RefusalKind::Short => "room taken",
+        RefusalKind::Stale => "node changed",
+        RefusalKind::Held => "room held",
+        other => other.into(),
+    }
+}
+
 pub(super) fn rivalries(run: &RunResult) -> Table {
     let rows = run.conflicts.iter().take(RIVALRIES_LISTED).map(|rivalry| {
         let [claims, rescued] = [rivalry.claims, rivalry.rescued].map(|count| Unit::Count.show(count as f64));
-        let (winner, reason) = (rivalry.winner.as_deref().unwrap_or(NOTHING), <&str>::from(rivalry.reason));
+        let (winner, reason) = (rivalry.winner.as_deref().unwrap_or(NOTHING), reason(rivalry.reason));
         vec![
             rivalry.loser.to_string(),
             winner.into(),
@@ -226,8 +236,9 @@ pub fn csv(outcomes: &[Outcome]) -> Result<Vec<u8>> {
     for (number, (run, scheduler)) in rows.enumerate() {
         let settings = run
             .label
-            .settings
+            .set
             .iter()
+            .chain(&run.label.settings)
             .map(|setting| (format!("set {}", setting.key), as_text(&setting.value).into()));
         let row = [("scenario".into(), as_text(&run.label.scenario).into())].into_iter().chain(settings);
         let row = row.chain(figures(serde_json::to_value(run.result)?, ""));

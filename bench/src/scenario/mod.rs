@@ -35,6 +35,9 @@ pub struct ScenarioFile {
     #[serde(rename = "history")]
     _history: Option<IgnoredAny>,
     scheduler: Vec<SchedulerSpec>,
+    /// It lists none, and `scheduler` holds the default ones with their settings.
+    #[serde(skip)]
+    has_default_schedulers: bool,
     queue: Vec<QueueSpec>,
 }
 
@@ -154,22 +157,29 @@ impl ScenarioFile {
             require!(spec.partition != Some(Milli(0)), place, "must be more than 0");
         }
         let jobs = listed_jobs(self.job)?;
+        let is_stormy = self.spell.iter().any(|spell| spell.speed.is_none() && spell.lasts.is_some());
         let restarts = jobs.iter().flat_map(|job| &job.stages).any(|(spec, work)| {
-            spec.rules.is_service() && work.durations.longest().or(spec.rules.time_limit).is_some()
+            spec.rules.is_service()
+                && (is_stormy || work.durations.longest().or(spec.rules.time_limit).is_some())
         });
-        require!(
-            self.until.is_some() || !restarts,
-            "until",
-            "is required, since a service restarts for ever"
-        );
-        let workloads = each("workload", self.workload, |table| table.validate(self.until, load))?;
+        let needs_until =
+            |why| Err(Invalid::new("until", format_args!("is required at the top of the file, since {why}")));
+        let until = match self.until {
+            None if restarts => return needs_until("a service restarts for ever"),
+            None if !self.workload.is_empty() => return needs_until("a workload never ends"),
+            until => until.unwrap_or_default(),
+        };
+        let workloads = each("workload", self.workload, |table| table.validate(until, load))?;
         Ok(Scenario {
             seed: self.seed.unwrap_or(1),
             until: self.until.map(|until| Time::default() + until),
             load,
             architecture: self.architecture,
-            takes_any_queue: self.scheduler.is_empty(),
-            lineup: Lineup::new(self.scheduler, self.queue)?,
+            takes_any_queue: self.scheduler.is_empty() || self.has_default_schedulers,
+            lineup: match self.has_default_schedulers {
+                true => Lineup::new(Vec::new(), self.queue)?.with_schedulers(self.scheduler)?,
+                false => Lineup::new(self.scheduler, self.queue)?,
+            },
             terms: Terms::new(self.lost_after, self.kill_grace)?,
             nodes: nodes::expand(self.node)?,
             jobs,
@@ -235,10 +245,9 @@ fn listed_jobs(requests: Vec<JobRequest>) -> Result<Vec<Arrival>, Invalid> {
 }
 
 impl WorkloadTable {
-    fn validate(self, until: Option<Span>, load: f64) -> Result<Workload, Invalid> {
+    fn validate(self, until: Span, load: f64) -> Result<Workload, Invalid> {
         let Self { queue, user, gap, tasks, duration, cpu, memory, gpu, priority, gang, time_limit, profile } =
             self;
-        let until = until.ok_or_else(|| Invalid::new("until", "is required, since a workload never ends"))?;
         require!(gap > Span::ZERO, "gap", "must be more than 0");
         let jobs = until.as_secs_f64() * load / gap.as_secs_f64();
         require!(jobs <= MOST_GENERATED_JOBS, "gap", "gives over {MOST_GENERATED_JOBS} jobs before `until`");

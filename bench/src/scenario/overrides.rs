@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use ohm_cellstate::{Invalid, did_you_mean};
+use ohm_schedulers::{Lineup, SchedulerSpec};
 use serde::Serialize;
 use toml::{Table, Value};
 
@@ -63,6 +64,23 @@ impl FromStr for Sweep {
 
 /// The scenario that `document` is with these settings. A fault is laid to the setting that brought it in.
 pub fn with_settings(mut document: Table, settings: &[Setting]) -> Result<ScenarioFile, Invalid> {
+    let keys = || settings.iter().map(|setting| &*setting.key);
+    let has_default_schedulers = !document.contains_key("scheduler")
+        && keys().any(|key| key.starts_with("scheduler."))
+        && keys().all(|key| key != "scheduler.name");
+    if has_default_schedulers {
+        let table = |spec: &SchedulerSpec| {
+            let (name, policy, queues) =
+                (&*spec.name, spec.policy.as_str(), Vec::from_iter(spec.queues.iter().map(|queue| &**queue)));
+            toml::toml! { name = name
+            policy = policy
+            queues = queues }
+        };
+        document.insert(
+            "scheduler".into(),
+            Vec::from_iter(Lineup::default().schedulers().iter().map(table)).into(),
+        );
+    }
     let mut first_fault = None;
     let mut file = document.clone().try_into().map_err(|error| Invalid::new("scenario", error.message()));
     for setting in settings {
@@ -70,12 +88,17 @@ pub fn with_settings(mut document: Table, settings: &[Setting]) -> Result<Scenar
         set(&mut document, &setting.key, &value).map_err(|cause| Invalid::new(setting, cause))?;
         // A table that several settings build up lacks keys until the last of them.
         file = document.clone().try_into().map_err(|error| {
-            let fault = Invalid::new(setting, error.message());
+            let hint = if error.message().starts_with("missing") {
+                "; this makes a new table, so set that too"
+            } else {
+                ""
+            };
+            let fault = Invalid::new(setting, format_args!("{}{hint}", error.message()));
             first_fault.take_if(|first: &mut Invalid| first.cause != fault.cause);
             first_fault.get_or_insert(fault).clone()
         });
     }
-    file
+    file.map(|file| ScenarioFile { has_default_schedulers, ..file })
 }
 
 /// `LIST.KEY` sets it in every table of the list, and `LIST.WHICH.KEY` in those of that name, queue or position.

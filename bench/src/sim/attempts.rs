@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::io::Write;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use ohm_cellstate::{AttemptId, Bytes, Change, Milli, Name, State, TaskIndex, Time};
 
 use super::seconds;
 use crate::report::as_text;
 
+const UNWRITABLE: &str = "cannot write the attempts";
 const COLUMNS: [&str; 14] = [
     "job",
     "stage",
@@ -89,7 +90,7 @@ impl<'a> AttemptLog<'a> {
         std::mem::take(&mut self.running)
             .into_values()
             .try_for_each(|started| self.write(started, None, "running"))?;
-        Ok(self.writer.flush()?)
+        self.writer.flush().context(UNWRITABLE)
     }
 
     fn write(&mut self, row: Started, ended: Option<Time>, outcome: &str) -> Result<()> {
@@ -97,6 +98,6 @@ impl<'a> AttemptLog<'a> {
         let place =
             (as_text(&row.queue), as_text(&row.scheduler), as_text(&row.node), row.cpu.0, row.memory.0);
         let times = (seconds(row.submitted), seconds(row.started), ended.map(seconds));
-        Ok(self.writer.serialize((what, place, times, row.is_backup, outcome))?)
+        self.writer.serialize((what, place, times, row.is_backup, outcome)).context(UNWRITABLE)
     }
 }

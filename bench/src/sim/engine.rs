@@ -4,7 +4,7 @@ use std::iter::Peekable;
 
 use anyhow::{Error, Result};
 use itertools::Itertools;
-use ohm_cellstate::{Batch, Cell, Change, Fate, Span, State, Time};
+use ohm_cellstate::{Batch, Cell, Change, Fate, Span, State, Time, require};
 use ohm_schedulers::{Scheduler, Seating};
 
 use super::arrivals::{self, Arrivals};
@@ -14,6 +14,7 @@ use super::machines::Machines;
 use super::offers::{ALLOCATOR_THINKS, Allocator};
 use super::tally::Tally;
 use super::thread::Thread;
+use super::troubles::Troubles;
 use super::{Observers, Plan, RunResult, Stuck};
 use crate::scenario::Architecture;
 
@@ -21,6 +22,9 @@ use crate::scenario::Architecture;
 const SETTLES_IN: Span = Span::from_secs(60);
 /// Longer than any of the cell's own timers. With nothing else to come, a cell that stays as it is for so long is stuck.
 const STUCK_AFTER: Span = Span::from_secs(400);
+/// So is one whose threads have each lost this often in a row, as they can if they think for longer than a hold lasts.
+const STUCK_AFTER_COMMITS: usize = 100;
+const LATEST: Time = Time(1000 * 365 * 86_400 * 1_000_000);
 /// A thread with no work that is further behind than this, and than there are nodes, takes a new copy when it gets some.
 const CHANGES_SLEPT_THROUGH: u64 = 4096;
 const STEPS_PER_PROGRESS: u64 = 4096;
@@ -35,6 +39,7 @@ pub(super) struct Engine<'a> {
     arrivals: Peekable<Arrivals<'a>>,
     jobs: Jobs<'a>,
     machines: Machines,
+    troubles: Troubles,
     tally: Tally,
     attempts: Option<AttemptLog<'a>>,
     progress: Option<&'a dyn Fn(f64)>,
@@ -43,13 +48,16 @@ pub(super) struct Engine<'a> {
     last_change: Time,
     /// When a job last arrived, or a task started or ended.
     last_progress: Time,
+    /// Those since then that lost a claim.
+    fruitless_commits: usize,
 }
 
 impl<'a> Engine<'a> {
     pub fn new(plan: &'a Plan<'a>, seed: u64, observers: Observers<'a>) -> Result<Self> {
         let mut cell = Cell::open(State::default(), Time::default());
         let seatings = plan.running_lineup()?.install(&mut cell)?;
-        let machines = Machines::new(plan, seed, &mut cell)?;
+        let mut machines = Machines::new();
+        let troubles = Troubles::new(plan, seed, &mut machines, &mut cell)?;
         cell.seal();
         let thread = |seating: Seating| {
             let limit = plan.round_limit(seating.id.scheduler);
@@ -61,7 +69,7 @@ impl<'a> Engine<'a> {
                 .then(|| Allocator::new(threads.len())),
             arrivals: arrivals::of(plan, seed).peekable(),
             jobs: Jobs::new(plan),
-            tally: Tally::new(plan, seed),
+            tally: Tally::new(plan, seed, troubles.level(&cell)),
             attempts: observers.attempts.map(AttemptLog::new).transpose()?,
             progress: observers.progress,
             reported: 0.0,
@@ -72,6 +80,8 @@ impl<'a> Engine<'a> {
             cell,
             threads,
             machines,
+            troubles,
+            fruitless_commits: 0,
         })
     }
 
@@ -91,8 +101,7 @@ impl<'a> Engine<'a> {
         self.report_progress(1.0);
         // Services run on, and stuck jobs wait on, to the end that was asked for.
         let end = until.filter(|_| is_cut_off || !self.jobs.live().is_empty()).unwrap_or(self.last_progress);
-        self.tally.note_use(self.cell.state().room().ledger(), end);
-        let stuck = if is_cut_off { Vec::new() } else { self.stuck_jobs() };
+        let stuck = (!is_cut_off).then(|| self.stuck_jobs());
         self.attempts.map(AttemptLog::finish).transpose()?;
         Ok(self.tally.result(self.plan, self.jobs, self.cell.state(), end, stuck))
     }
@@ -111,9 +120,11 @@ impl<'a> Engine<'a> {
                 (commit.min(thread.commits_at()), alarm.min(thread.alarm()))
             });
         let offer = self.allocator.as_ref().map_or(Time::NEVER, Allocator::next_due);
-        let sure = arrival.unwrap_or(Time::NEVER).min(commit).min(offer).min(self.machines.next_due());
+        let outside =
+            arrival.unwrap_or(Time::NEVER).min(self.machines.next_due()).min(self.troubles.next_planned());
+        let sure = outside.min(commit).min(offer);
 
-        let (now, spell) = (self.cell.now(), self.machines.next_spell());
+        let (now, spell) = (self.cell.now(), self.troubles.next_recurring());
         let mut alarm = if self.allocator.is_some() { Time::NEVER } else { alarm };
         let quiet_for = now - self.last_change;
         if quiet_for >= SETTLES_IN && commit == Time::NEVER && alarm < sure.min(spell) {
@@ -121,16 +132,27 @@ impl<'a> Engine<'a> {
             self.cell.prolong_holds(alarm - now);
         }
         let next = sure.min(spell).min(alarm).min(self.cell.next_deadline().unwrap_or(Time::NEVER));
+        let scenario = &self.plan.scenario;
         // A job may be waiting for a node's spell to pass, and hardly any lasts twenty times the mean.
-        let spells = self.plan.scenario.spells.iter().filter_map(|spell| spell.lasts);
-        let is_stuck = sure == Time::NEVER
-            && next > self.last_progress + STUCK_AFTER + spells.max().unwrap_or_default().times(20.0);
+        let longest_spell =
+            || scenario.spells.iter().filter_map(|spell| spell.lasts).max().unwrap_or_default().times(20.0);
+        let is_stuck = outside == Time::NEVER
+            && (sure == Time::NEVER || self.fruitless_commits > STUCK_AFTER_COMMITS * self.threads.len())
+            && next > self.last_progress + STUCK_AFTER + longest_spell()
+            && (scenario.until.is_none() || spell == Time::NEVER);
+        require!(
+            is_stuck || next <= LATEST || scenario.until.is_some(),
+            "until",
+            "is required, since the run would last over 1,000 years"
+        );
         Ok((!is_stuck).then_some(next))
     }
 
     fn step(&mut self, now: Time) -> Result<()> {
         self.cell.advance(now);
-        self.machines.report(&mut self.cell)?;
+        // A task that ends just as its node fails has ended.
+        self.machines.report(&mut self.cell);
+        self.troubles.report(&mut self.machines, &mut self.cell)?;
         // So that a job which arrives now finds its parents as they are now.
         self.publish()?;
         while let Some(job) = self.arrivals.next_if(|job| job.as_ref().is_ok_and(|job| job.at <= now)) {
@@ -172,10 +194,11 @@ impl<'a> Engine<'a> {
         }
         if self.last_change == now {
             self.trim_log();
+            self.tally.usage.note(now, self.troubles.level(&self.cell));
         }
-        if self.last_progress == now || self.cell.state().room().ledger().capacity() != self.tally.capacity()
-        {
-            self.tally.note_use(self.cell.state().room().ledger(), now);
+        if self.last_progress == now {
+            self.tally.usage.book(now);
+            self.fruitless_commits = 0;
         }
         if self.checks_invariants {
             self.cell.state().check_invariants().map_err(Error::msg)?;
@@ -189,6 +212,8 @@ impl<'a> Engine<'a> {
             allocator.release(thread, &mut self.cell);
         }
         let receipt = self.cell.commit(&proposal);
+        self.fruitless_commits +=
+            usize::from(receipt.verdicts.iter().any(|verdict| !verdict.losses.is_empty()));
         self.tally.note_commit(&proposal, &receipt, &self.jobs);
         self.publish()?;
         self.threads[thread].hear(&proposal, &receipt, &self.cell);
@@ -283,11 +308,13 @@ impl<'a> Engine<'a> {
         let (state, now) = (self.cell.state(), self.cell.now());
         let waiting = state.jobs().sorted_by_key(|job| job.id).filter_map(|job| {
             let stage = job.stage_ids().find(|stage| job.ready_tasks(stage.stage) > 0)?;
-            let explanation = self.threads.iter().find_map(|thread| thread.scheduler.explain(stage, now))?;
-            Some(Stuck {
-                job: job.name.clone().unwrap_or_else(|| job.id.to_string().into()),
-                why: explanation.detail,
-            })
+            let why = match self.threads.iter().find(|thread| thread.scheduler.state().job(job.id).is_some())
+            {
+                Some(thread) if thread.is_asleep() => thread.scheduler.explain(stage, now)?.detail,
+                _ if self.allocator.is_some() => "too little room is free for an offer to be made".into(),
+                _ => "its scheduler loses every race; it may think for longer than a hold lasts".into(),
+            };
+            Some(Stuck { job: job.name.clone().unwrap_or_else(|| job.id.to_string().into()), why })
         });
         waiting.take(STUCK_JOBS_EXPLAINED).collect()
     }

@@ -1,8 +1,8 @@
 //! The unfinished jobs of a run: submitting them, starting their tasks on the machines, and booking their ends.
 
 use ohm_cellstate::{
-    Archive, Bytes, Cell, Input, JobId, JobSpec, Name, NodeId, Parent, Placement, QueueId, SchedulerId, Span,
-    StageIndex, Time,
+    Archive, Bytes, Cell, Input, Invalid, JobId, JobSpec, Name, NodeId, Parent, Placement, QueueId, Rejected,
+    SchedulerId, Span, StageIndex, Time,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
@@ -97,18 +97,20 @@ impl<'a> Jobs<'a> {
             true => Err("it comes after a job that did not succeed".into()),
             false => {
                 let user = user.as_ref().unwrap_or(&self.usual_user);
-                cell.submit(user, vec![spec], &Archive::new())
-                    .map(|ids| ids[0])
-                    .map_err(|rejected| rejected.to_string())
+                cell.submit(user, vec![spec], &Archive::new()).map(|ids| ids[0]).map_err(|rejected| {
+                    match rejected {
+                        // Without the job's name, so that those refused for one reason are counted together.
+                        Rejected::Invalid(Invalid { place, cause }) => {
+                            format!("{}: {cause}", place.rsplit(", ").next().unwrap_or(&place))
+                        }
+                        other => other.to_string(),
+                    }
+                })
             }
         };
         match submitted {
             Err(cause) => {
-                tally.refused.add(
-                    &cause,
-                    1,
-                    name.unwrap_or_else(|| format!("at {}", Span(cell.now().0)).into()),
-                );
+                tally.note_refusal(&cause, name.as_deref().unwrap_or("a job with no name"), deadline);
                 self.failed.extend(key);
             }
             Ok(id) => {

@@ -11,6 +11,8 @@ mod plan;
 mod result;
 mod tally;
 mod thread;
+mod troubles;
+mod usage;
 
 use std::io::Write;
 

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ohm_cellstate::{
-    Amounts, Invalid, JobSpec, Layout, Milli, Name, NodeSpec, QueueSpec, SchedulerId, Span, did_you_mean,
-    require,
+    Amounts, Detection, Invalid, JobSpec, Layout, Milli, Name, NodeSpec, QueueSpec, Resource, SchedulerId,
+    Span, did_you_mean, require,
 };
 use ohm_schedulers::{Lineup, RoundLimit, SchedulerSpec};
 use rustc_hash::FxHashSet;
@@ -12,11 +12,11 @@ use rustc_hash::FxHashSet;
 use super::ThinkSource;
 use crate::scenario::{Action, Architecture, Event, Scenario};
 use crate::trace::{Remarks, ThinkTime, Trace};
-use crate::work::Inputs;
+use crate::work::{Arrival, Inputs, JobKey};
 
 /// The label that says whose a node is, where the cell is partitioned.
 pub(super) const PARTITION: &str = "ohm-partition";
-/// A round takes on no more jobs once it has thought this long, so a slow scheduler commits each by itself.
+/// A round takes on as many jobs as it could think about in this time, so a slow scheduler commits each by itself.
 const ROUND_THINKS: Span = Span::from_millis(10);
 
 pub struct Plan<'a> {
@@ -35,7 +35,7 @@ pub struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(scenario: Scenario, trace: Option<&'a Trace>) -> Result<Self, Invalid> {
+    pub fn new(mut scenario: Scenario, trace: Option<&'a Trace>) -> Result<Self, Invalid> {
         let has_work = trace.is_some() || !scenario.jobs.is_empty() || !scenario.workloads.is_empty();
         require!(has_work, "job", "there is no work; add [[job]] or [[workload]] tables, or give --trace");
         let lineup = with_named_queues(&scenario, trace)?;
@@ -46,6 +46,7 @@ impl<'a> Plan<'a> {
             _ => layout.leaf(JobSpec::DEFAULT_QUEUE).ok().map(|_| JobSpec::DEFAULT_QUEUE.into()),
         };
         let (nodes, events) = nodes_and_events(&scenario, trace)?;
+        name_listed_jobs(&mut scenario, trace);
         let mut plan = Self {
             think_times: think_times(&lineup, scenario.architecture, trace),
             adjusted: trace.map(|trace| trace.contents.adjusted.clone()).unwrap_or_default(),
@@ -73,7 +74,7 @@ impl<'a> Plan<'a> {
                 .map(drop)
         };
         for job in &scenario.jobs {
-            let place = job.name.as_ref().map_or("job".into(), |name| format!("job {name:?}"));
+            let place = format!("job {:?}", job.name.as_deref().unwrap_or_default());
             check(job.queue.as_ref()).map_err(|fault| fault.within(place))?;
         }
         for (at, workload) in scenario.workloads.iter().enumerate() {
@@ -103,8 +104,7 @@ impl<'a> Plan<'a> {
             check(&|| format!("event[{at}], node"), &event.node)?;
         }
         for job in &self.scenario.jobs {
-            let place =
-                || job.name.as_ref().map_or("job, inputs".into(), |name| format!("job {name:?}, inputs"));
+            let place = || format!("job {:?}, inputs", job.name.as_deref().unwrap_or_default());
             for (_, work) in &job.stages {
                 if let Inputs::Listed(inputs) = &work.inputs {
                     inputs.iter().flat_map(|input| &input.nodes).try_for_each(|name| check(&place, name))?;
@@ -114,9 +114,16 @@ impl<'a> Plan<'a> {
         Ok(())
     }
 
-    /// Deals each node to the scheduler that is furthest under its weight, so that all get some of every kind.
+    /// Deals each node to the scheduler with work that is furthest under its weight, so that all get some of every kind.
     fn partition(&mut self) {
         let schedulers = self.lineup.schedulers();
+        let scheduler_of = |queue: Option<&Name>| {
+            let leaf =
+                queue.into_iter().chain(&self.usual_queue).find_map(|name| self.layout.find_leaf(name))?;
+            Some(self.layout.queue(leaf).scheduler?.index())
+        };
+        let working: BTreeSet<_> =
+            named_queues(&self.scenario, self.trace).filter_map(scheduler_of).collect();
         let (mut counts, mut owners) = (vec![0.0; schedulers.len()], BTreeMap::new());
         let joining = self.events.iter_mut().filter_map(|event| match &mut event.action {
             Action::Join(spec) => Some(&mut **spec),
@@ -126,7 +133,8 @@ impl<'a> Plan<'a> {
             let owner = *owners.entry(node.name.clone()).or_insert_with(|| {
                 let share =
                     |at: usize| (counts[at] + 0.5) / schedulers[at].partition.unwrap_or(Milli::ONE).as_f64();
-                let neediest = (0..counts.len()).min_by(|a, b| share(*a).total_cmp(&share(*b))).unwrap_or(0);
+                let neediest =
+                    working.iter().copied().min_by(|a, b| share(*a).total_cmp(&share(*b))).unwrap_or(0);
                 counts[neediest] += 1.0;
                 neediest
             });
@@ -145,13 +153,16 @@ impl<'a> Plan<'a> {
             let queues = specs.iter().flat_map(|spec| spec.queues.clone()).collect();
             specs = vec![SchedulerSpec { queues, threads: 1, ..specs.swap_remove(0) }];
         } else if self.scenario.architecture == Architecture::Offers {
-            specs.iter_mut().for_each(|spec| spec.avoid_conflicts = false);
+            // Locks do the avoiding, and to coarse detection one would look like a change.
+            specs
+                .iter_mut()
+                .for_each(|spec| (spec.avoid_conflicts, spec.detection) = (false, Detection::Fine));
         }
         self.lineup.clone().with_schedulers(specs)
     }
 
     pub(super) fn round_limit(&self, running: SchedulerId) -> RoundLimit {
-        let per_job = |(think, _): &(ThinkTime, _)| think.job;
+        let per_job = |(think, _): &(ThinkTime, _)| think.job + think.task;
         let per_job = match self.scenario.architecture {
             // A framework goes through its whole queue with one offer.
             Architecture::Offers => return RoundLimit { tasks: usize::MAX, jobs: usize::MAX },
@@ -163,22 +174,39 @@ impl<'a> Plan<'a> {
     }
 }
 
+/// By their place in the file, as `after` counts them. The cell's ids go by arrival, and other work takes some.
+fn name_listed_jobs(scenario: &mut Scenario, trace: Option<&Trace>) {
+    let prefix = if trace.is_none() && scenario.workloads.is_empty() { "" } else { "job-" };
+    for job in scenario.jobs.iter_mut().filter(|job| job.name.is_none()) {
+        if let Some(JobKey::Listed(position)) = job.key {
+            job.name = Some(format!("{prefix}{}", position + 1).into());
+        }
+    }
+}
+
+/// The queues that its work names, with `None` for work that names none.
+fn named_queues<'a>(
+    scenario: &'a Scenario,
+    trace: Option<&'a Trace>,
+) -> impl Iterator<Item = Option<&'a Name>> {
+    let (dealt, templates) =
+        (&scenario.shaping.queues, scenario.workloads.iter().map(|workload| &workload.template));
+    let recorded = trace.filter(|_| dealt.is_empty()).into_iter().flat_map(|trace| &trace.contents.queues);
+    let named = scenario.jobs.iter().chain(templates).map(|job| &job.queue).chain(recorded);
+    named.map(Option::as_ref).chain(dealt.iter().map(Some))
+}
+
 /// The scenario's lineup and, if that lists no scheduler, every queue that its work names.
 fn with_named_queues(scenario: &Scenario, trace: Option<&Trace>) -> Result<Lineup, Invalid> {
     let lineup = &scenario.lineup;
     if !scenario.takes_any_queue {
         return Ok(lineup.clone());
     }
-    let listed = scenario.jobs.iter().chain(scenario.workloads.iter().map(|workload| &workload.template));
-    let recorded = trace
-        .filter(|_| scenario.shaping.queues.is_empty())
-        .into_iter()
-        .flat_map(|trace| &trace.contents.queues);
-    let mut names: BTreeSet<_> =
-        listed.map(|job| &job.queue).chain(recorded).flatten().chain(&scenario.shaping.queues).collect();
+    let mut names: BTreeSet<_> = named_queues(scenario, trace).flatten().collect();
     lineup.queues().iter().for_each(|queue| _ = names.remove(&queue.name));
     let added = names.into_iter().map(|name| QueueSpec::named(name));
-    Lineup::new(Vec::new(), lineup.queues().iter().cloned().chain(added).collect())
+    Lineup::new(Vec::new(), lineup.queues().iter().cloned().chain(added).collect())?
+        .with_schedulers(lineup.schedulers().to_vec())
 }
 
 fn think_times(
@@ -234,5 +262,12 @@ fn nodes_and_events(
         "node",
         "there is none; add a [[node]] table, or --set node.count=100 --set node.cpu=16, or a --trace that lists nodes"
     );
+    // An agent has ports without being told. They cost a column, so nodes get them only if some work needs any.
+    if scenario.jobs.iter().any(Arrival::needs_ports) || trace.is_some_and(|trace| trace.contents.needs_ports)
+    {
+        let lacking = nodes.iter_mut().filter(|node| node.capacity.count_of(Resource::PORTS) == 0);
+        lacking
+            .for_each(|node| node.capacity.add_named(&Resource::PORTS.into(), NodeSpec::PORTS.len() as i64));
+    }
     Ok((nodes, events))
 }

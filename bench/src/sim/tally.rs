@@ -6,19 +6,18 @@ use std::collections::BTreeMap;
 use hdrhistogram::Histogram;
 use itertools::Itertools;
 use ohm_cellstate::{
-    Amounts, Ledger, NodeId, Proposal, QueueId, Receipt, RefusalKind, SchedulerId, Span, State, Time,
-    TransactionResult,
+    NodeId, Proposal, QueueId, Receipt, RefusalKind, SchedulerId, Span, State, Time, TransactionResult,
 };
 use ohm_schedulers::SchedulerSpec;
 
 use super::jobs::{Jobs, LiveJob};
-use super::{Plan, QueueResult, Rivalry, RunResult, SchedulerResult, Stuck, Use, conflict_fraction, seconds};
+use super::usage::{Level, Usage};
+use super::{Plan, QueueResult, Rivalry, RunResult, SchedulerResult, Stuck, conflict_fraction, seconds};
 use crate::trace::Remarks;
 use crate::work::Arrival;
 
 /// A job that is shorter is judged as if it took this long (Feitelson's bounded slowdown).
 const SLOWDOWN_BOUND: Span = Span::from_secs(10);
-const TIMELINE_POINTS: usize = 400;
 const NODES_NAMED: usize = 8;
 
 #[derive(Clone, Copy, Default)]
@@ -60,12 +59,9 @@ struct Losses {
     by_node: BTreeMap<NodeId, u32>,
 }
 
-/// CPU, memory and GPU, each in use and in all, multiplied by microseconds.
-type Area = [[f64; 2]; 3];
-
 pub(super) struct Tally {
     pub adjusted: Remarks,
-    pub refused: Remarks,
+    refused: Remarks,
     seed: u64,
     until: Time,
     jobs: u64,
@@ -81,15 +77,11 @@ pub(super) struct Tally {
     schedulers: Vec<BySchedulers>,
     queues: Vec<Option<ByQueue>>,
     losses: BTreeMap<(SchedulerId, Option<SchedulerId>, RefusalKind), Losses>,
-    /// Each covers `stretch`, which doubles whenever there are too many.
-    timeline: Vec<Area>,
-    stretch: Span,
-    /// Since when so much has been in use, of so much.
-    level: (Time, Amounts, Amounts),
+    pub usage: Usage,
 }
 
 impl Tally {
-    pub fn new(plan: &Plan<'_>, seed: u64) -> Self {
+    pub fn new(plan: &Plan<'_>, seed: u64, level: Level) -> Self {
         Self {
             adjusted: plan.adjusted.clone(),
             refused: Remarks::default(),
@@ -108,9 +100,7 @@ impl Tally {
             schedulers: vec![BySchedulers::default(); plan.think_times.len()],
             queues: (0..plan.layout.queue_slots()).map(|_| None).collect(),
             losses: BTreeMap::new(),
-            timeline: Vec::new(),
-            stretch: Span::from_millis(1),
-            level: Default::default(),
+            usage: Usage::new(level),
         }
     }
 
@@ -121,6 +111,12 @@ impl Tally {
     pub fn note_arrival(&mut self, job: &Arrival) {
         self.first_arrival.get_or_insert(job.at);
         (self.jobs, self.tasks) = (self.jobs + 1, self.tasks + job.tasks());
+    }
+
+    pub fn note_refusal(&mut self, cause: &str, job: &str, deadline: Option<Span>) {
+        self.refused.add(cause, 1, job);
+        self.deadlines += u64::from(deadline.is_some());
+        self.deadlines_missed += u64::from(deadline.is_some());
     }
 
     /// The round began at `round`, and thinks about this job from `from`.
@@ -204,46 +200,22 @@ impl Tally {
         }
     }
 
-    pub fn capacity(&self) -> &Amounts {
-        &self.level.2
-    }
-
-    /// The cell has stayed as it last was up to this time, and is now as `ledger` shows.
-    pub fn note_use(&mut self, ledger: &Ledger, to: Time) {
-        while to.0 > self.stretch.0.saturating_mul(TIMELINE_POINTS as i64) {
-            self.timeline = self.timeline.chunks(2).map(total).collect();
-            self.stretch = self.stretch + self.stretch;
-        }
-        let amounts =
-            |amounts: &Amounts| [amounts.cpu.0, amounts.memory.0, amounts.gpu.0].map(|amount| amount as f64);
-        let (mut from, used, capacity) = (self.level.0, amounts(&self.level.1), amounts(&self.level.2));
-        self.level = (from.max(to), ledger.used(QueueId::ROOT).clone(), ledger.capacity().clone());
-        while from < to {
-            if self.timeline.len() as i64 * self.stretch.0 <= from.0 {
-                self.timeline.push(Area::default());
-            }
-            let until = to.min(Time(self.timeline.len() as i64 * self.stretch.0));
-            for (resource, area) in self.timeline.last_mut().into_iter().flatten().enumerate() {
-                area[0] += used[resource] * (until - from).0 as f64;
-                area[1] += capacity[resource] * (until - from).0 as f64;
-            }
-            from = until;
-        }
-    }
-
+    /// `stuck` is none if the run was cut off, and jobs that are unfinished might yet have met their deadlines.
     pub fn result(
         mut self,
         plan: &Plan<'_>,
         mut jobs: Jobs<'_>,
         state: &State,
         end: Time,
-        stuck: Vec<Stuck>,
+        stuck: Option<Vec<Stuck>>,
     ) -> RunResult {
         let placements: Vec<_> = self.schedulers.iter().map(|counts| counts.task_wait.count).collect();
         for id in Vec::from_iter(jobs.live().keys().copied().sorted()) {
             let Some((job, live)) = jobs.get_mut(id).zip(state.job(id)) else { continue };
-            self.note_start(job, end);
-            self.note_deadline(job, end, true);
+            if job.ready.is_some() {
+                self.note_start(job, end);
+            }
+            self.note_deadline(job, end, stuck.is_none());
             for stage in live.stages.iter().filter(|stage| stage.has_ready_tasks()) {
                 let (tasks, since) =
                     (stage.waiting.len(), stage.waiting.first().map_or(end, |task| stage.ready_since(task)));
@@ -254,11 +226,7 @@ impl Tally {
                 );
             }
         }
-        let [cpu_utilization, memory_utilization, gpu_utilization] = parts(&total(&self.timeline));
-        let middle = |point: usize| {
-            (point as f64 * self.stretch.as_secs_f64())
-                .midpoint(seconds(end).min((point + 1) as f64 * self.stretch.as_secs_f64()))
-        };
+        let ([cpu_utilization, memory_utilization, gpu_utilization], timeline) = self.usage.finish(end);
         let (skipped, unfinished) =
             (plan.trace.map(|trace| &trace.contents.skipped), jobs.live().len() as u64);
         let schedulers = plan.lineup.schedulers().iter().zip(placements).enumerate();
@@ -290,13 +258,8 @@ impl Tally {
             skipped: skipped.map_or(Vec::new(), |skipped| skipped.list().to_vec()),
             adjusted: self.adjusted.list().to_vec(),
             refused: self.refused.list().to_vec(),
-            stuck,
-            timeline: self
-                .timeline
-                .iter()
-                .enumerate()
-                .map(|(point, area)| Use { at_s: middle(point), parts: parts(area) })
-                .collect(),
+            stuck: stuck.unwrap_or_default(),
+            timeline,
         }
     }
 
@@ -374,14 +337,4 @@ impl Tally {
         });
         rivalries.sorted_by_key(|rivalry| Reverse(rivalry.claims)).collect()
     }
-}
-
-fn total(areas: &[Area]) -> Area {
-    std::array::from_fn(|resource| {
-        std::array::from_fn(|side| areas.iter().map(|area| area[resource][side]).sum())
-    })
-}
-
-fn parts(area: &Area) -> [Option<f64>; 3] {
-    area.map(|[used, capacity]| (capacity > 0.0).then(|| used / capacity))
 }

@@ -32,6 +32,10 @@ impl Thread {
         self.thought.is_some()
     }
 
+    pub fn is_asleep(&self) -> bool {
+        !self.is_thinking() && !self.has_more && !self.has_news()
+    }
+
     pub fn commits_at(&self) -> Time {
         self.thought.as_ref().map_or(Time::NEVER, |(_, due)| *due)
     }

@@ -39,7 +39,7 @@ pub(super) fn read(source: &mut Source, loader: &mut Loader) -> Result<()> {
                 _ if status != 0 => format!("its status is {}, so its duration is unknown", STATUSES[status]),
                 _ if ended <= created => "it does not end after it was created".into(),
                 _ if instances == 0 => "it has no instances".into(),
-                None => "its CPU request is empty".into(),
+                None | Some(0.0) => "it asks for no CPU".into(),
                 Some(cpu) => {
                     let cpu = Milli((cpu / CPU_PER_CORE * 1000.0).round() as i64);
                     let memory = Bytes((memory.unwrap_or(0.0) * LARGEST_MEMORY.0 as f64) as i64);
@@ -48,8 +48,7 @@ pub(super) fn read(source: &mut Source, loader: &mut Loader) -> Result<()> {
                     return loader.job(Arrival { name: Some(name.into()), ..job }, row.place);
                 }
             };
-            loader.skip(&unusable, row.place);
-            Ok(())
+            loader.skip(&unusable, row.place)
         },
     )
 }

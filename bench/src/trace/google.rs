@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use ohm_cellstate::limits::MAX_SPAN;
 use ohm_cellstate::{Amounts, Bytes, Invalid, Milli, Name, NodeSpec, Shape, Span, StageSpec, Time};
 use rustc_hash::FxHashMap;
 
@@ -81,8 +82,11 @@ pub(super) fn with_tables(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
 }
 
 fn time(row: &Row<'_>) -> Result<Option<Time>> {
-    let micros = Some(row.whole::<u64>(0)?).and_then(|micros| i64::try_from(micros).ok());
-    Ok(micros.map(|micros| Time(micros).max(OPENS)).filter(|time| *time != Time::NEVER))
+    match Time(row.whole(0)?) {
+        Time::NEVER => Ok(None),
+        time if (Time(0)..OPENS + MAX_SPAN).contains(&time) => Ok(Some(time.max(OPENS))),
+        _ => Err(row.fault(0, &format!("a number of microseconds up to {MAX_SPAN}"))),
+    }
 }
 
 fn amounts(row: &Row<'_>, cpu: usize) -> Result<Option<Amounts>> {
@@ -105,7 +109,7 @@ pub(super) fn read_machines(source: &mut Source, loader: &mut Loader) -> Result<
             match (row.whole(2)?, capacity.map(|capacity| NodeSpec::new(&name, capacity))) {
                 (3u8.., _) => return Err(row.fault(2, "0, 1 or 2")),
                 (1, _) => loader.event(at, name, Action::Down),
-                (_, None) => loader.skip("the machine's capacity is empty", row.place),
+                (_, None) => loader.skip("the machine's capacity is empty", row.place)?,
                 (_, Some(spec)) if at == OPENS && !loader.node_names.contains(&name) => {
                     loader.node(spec, row.place)?
                 }
@@ -186,7 +190,7 @@ fn submit(
     demand: Option<Amounts>,
     row: &Row<'_>,
 ) -> Result<()> {
-    let Some(demand) = demand else { return Ok(loader.skip("the event's request is empty", row.place)) };
+    let Some(demand) = demand else { return loader.skip("the event's request is empty", row.place) };
     let (priority, class) = (row.whole(8)?, row.whole::<u8>(7)?);
     let is_spread = row.optional(12, Row::whole::<u8>)? == Some(1);
     let shape = Shape { max_per_node: is_spread.then_some(1), ..demand.into() };

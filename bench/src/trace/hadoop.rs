@@ -100,7 +100,7 @@ struct RumenAttempt {
 pub(super) fn read_rumen(source: &mut Source, loader: &mut Loader) -> Result<()> {
     read_objects(source, &["\"jobID\"", "\"mapTasks\"", "\"computonsPer"], |record: RumenJob, place| {
         let Some(at) = record.submit_time.time() else {
-            return Ok(loader.skip("the job's submit time is unknown", place));
+            return loader.skip("the job's submit time is unknown", place);
         };
         let mut job = Arrival {
             at,
@@ -130,7 +130,7 @@ pub(super) fn read_rumen(source: &mut Source, loader: &mut Loader) -> Result<()>
             add_stage(&mut job, is_reduce, durations, one_cpu().demand);
         }
         if job.stages.is_empty() {
-            Ok(loader.skip("the job has no task that succeeded", place))
+            loader.skip("the job has no task that succeeded", place)
         } else {
             loader.job(job, place)
         }
@@ -222,7 +222,7 @@ pub(super) fn read_sls(source: &mut Source, loader: &mut Loader) -> Result<()> {
                 add_stage(&mut job, is_reduce, durations, demand);
             }
             if job.stages.is_empty() {
-                return Ok(loader.skip("the job has no container with a duration", place));
+                return loader.skip("the job has no container with a duration", place);
             }
             std::iter::repeat_n(job, copies).try_for_each(|job| loader.job(job, place))
         },

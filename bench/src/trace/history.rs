@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use ohm_cellstate::{
-    After, Count, Job, JobId, JobRequest, Name, OneOf, Resource, Span, Stage, Text, require,
+    After, Count, Job, JobId, JobRequest, Name, OneOf, Queue, Resource, Span, Stage, Text, require,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -28,7 +28,7 @@ pub enum Record {
         think_job: Span,
         think_task: Span,
     },
-    Node(NodeGroup),
+    Node(Box<NodeGroup>),
     Job {
         id: JobId,
         keys: Box<JobRequest>,
@@ -41,19 +41,19 @@ pub enum Record {
 
 impl Record {
     /// `durations` has a list for each stage; one that is empty is left out. `at` counts from any origin.
-    pub fn job(job: &Job, queue: &str, at: Span, durations: Vec<Vec<Span>>) -> Self {
+    pub fn job(job: &Job, queue: &Queue, at: Span, durations: Vec<Vec<Span>>) -> Self {
         let has_run: Vec<_> = durations.iter().map(|durations| !durations.is_empty()).collect();
         let stage = |(stage, durations): (&Stage, Vec<Span>)| {
             let parents = stage.spec.after.iter().filter(|parent| has_run[parent.index()]);
             let after = parents.map(|parent| After::Name(job.stage(*parent).spec.name.to_string())).collect();
-            JobRequest { after: Some(after), durations: Some(durations), ..stage_keys(stage) }
+            JobRequest { after: Some(after), durations: Some(durations), ..stage_keys(stage, queue) }
         };
         let stages = job.stages.iter().zip(durations).filter(|(_, durations)| !durations.is_empty());
         let keys = JobRequest {
             name: Some(Text(job.name.as_ref().map_or_else(|| job.id.to_string(), Name::to_string))),
             at: Some(at),
             user: Some(Text(job.owner.to_string())),
-            queue: Some(queue.into()),
+            queue: Some(queue.name.to_string()),
             priority: Some(job.priority),
             gang: Some(job.gang),
             after: Some(job.after.iter().copied().map(After::Id).collect()),
@@ -83,8 +83,9 @@ impl Record {
     }
 }
 
-/// What decides where and when its tasks run. What they run is no part of it.
-fn stage_keys(stage: &Stage) -> JobRequest {
+/// What decides where and when its tasks run. What they run is no part of it, nor is what the queue filled in,
+/// which another configuration may fill in differently.
+fn stage_keys(stage: &Stage, queue: &Queue) -> JobRequest {
     let (shape, rules) = (&stage.spec.shape, &stage.spec.rules);
     let named = shape.demand.named().iter().filter(|(name, _)| **name != *Resource::PORTS);
     let one_of = |values: &[Name]| OneOf(values.iter().map(|value| Text(value.to_string())).collect());
@@ -92,7 +93,7 @@ fn stage_keys(stage: &Stage) -> JobRequest {
     JobRequest {
         name: Some(Text(stage.spec.name.to_string())),
         cpu: Some(shape.demand.cpu),
-        memory: Some(shape.demand.memory),
+        memory: Some(shape.demand.memory).filter(|memory| Some(*memory) != queue.default_memory),
         gpu: Some(shape.demand.gpu).filter(|gpu| gpu.0 > 0),
         resources: Some(named.map(|(name, count)| (name.to_string(), Count(*count))).collect()),
         ports: shape.demand.count_of(Resource::PORTS).try_into().ok().filter(|ports| *ports > 0),
@@ -100,7 +101,7 @@ fn stage_keys(stage: &Stage) -> JobRequest {
         tolerate: Some(shape.tolerate.iter().map(Name::to_string).collect()),
         max_per_node: shape.max_per_node,
         // A service's runs are added up, and its limit is on each of them.
-        time_limit: rules.time_limit.filter(|_| !rules.is_service()),
+        time_limit: rules.time_limit.filter(|limit| !rules.is_service() && Some(*limit) != queue.max_time),
         estimate: rules.estimate,
         speculate: rules.speculate.then_some(true),
         preemptible: (!rules.preemptible).then_some(false),

@@ -113,6 +113,9 @@ pub struct Contents {
     pub skipped: Remarks,
     /// Records that are used, but not quite as they stand.
     pub adjusted: Remarks,
+    /// What may be a sign of damage, and may as well be how the file was saved.
+    pub doubts: Vec<String>,
+    pub needs_ports: bool,
 }
 
 pub struct Trace {
@@ -130,6 +133,7 @@ impl Trace {
         for path in google::with_tables(paths)? {
             let mut source = Source::open(&path)?;
             recognise(&source, &path, format)?(&mut source, &mut loader)?;
+            loader.contents.doubts.append(&mut source.doubts);
         }
         google::end_runs(&mut loader)?;
         let Loader { mut contents, spool, first_arrival, .. } = loader;
@@ -201,14 +205,14 @@ impl Loader {
     fn job(&mut self, job: Arrival, place: &Place) -> Result<()> {
         let most_tasks = if job.gang { MAX_GANG_TASKS } else { MAX_TASKS_PER_STAGE.into() };
         if job.stages.len() > MAX_STAGES || job.tasks() > most_tasks {
-            self.skip("the job is over a limit on tasks or stages", place);
-            return Ok(());
+            return self.skip("the job is over a limit on tasks or stages", place);
         }
         for (spec, _) in &job.stages {
             spec.shape.validate().map_err(|fault| fault.within(place))?;
         }
         self.first_arrival = Some(self.first_arrival.map_or(job.at, |first| first.min(job.at)));
         self.contents.jobs += 1;
+        self.contents.needs_ports |= job.needs_ports();
         self.contents.tasks += job.tasks();
         self.contents.queues.insert(job.queue.clone());
         self.spool.push(&job)
@@ -225,8 +229,10 @@ impl Loader {
         self.contents.events.push(Event { at, node, action });
     }
 
-    fn skip(&mut self, reason: &str, place: &Place) {
+    /// Returns as [`Loader::job`] does, in whose place it is called.
+    fn skip(&mut self, reason: &str, place: &Place) -> Result<()> {
         self.contents.skipped.add(reason, 1, place);
+        Ok(())
     }
 
     fn adjust(&mut self, reason: &str, place: &Place) {

@@ -44,14 +44,17 @@ pub(super) fn read_pods(source: &mut Source, loader: &mut Loader) -> Result<()> 
             }
             match (row.time(6)?, row.optional(7, Row::time)?, row.optional(8, Row::time)?) {
                 (_, _, None) => {
-                    loader.skip("the pod was never scheduled, so its duration is unknown", row.place)
+                    loader.skip("the pod was never scheduled, so its duration is unknown", row.place)?
+                }
+                (created, _, Some(scheduled)) if scheduled < created => {
+                    return Err(row.fault(8, "a time after its creation"));
                 }
                 (created, Some(deleted), Some(scheduled)) if deleted >= scheduled => {
                     let job =
                         Arrival::new(created, StageSpec::new(1, shape), Durations::Same(deleted - scheduled));
                     loader.job(Arrival { name: Some(row.text(0).into()), ..job }, row.place)?;
                 }
-                _ => loader.skip("the pod was not deleted after it was scheduled", row.place),
+                _ => loader.skip("the pod was not deleted after it was scheduled", row.place)?,
             }
             Ok(())
         },

@@ -41,12 +41,15 @@ pub(super) struct Source {
     pub place: Place,
     /// How many headers and records the reader has made sense of.
     pub understood: u64,
+    pub doubts: Vec<String>,
 }
 
 impl Source {
     pub fn open(path: &Path) -> Result<Self> {
         let unreadable = |error| Invalid::new(path.display(), error);
-        let mut file = BufReader::new(File::open(path).map_err(unreadable)?);
+        let mut file = BufReader::new(
+            File::open(if path == "-" { Path::new("/dev/stdin") } else { path }).map_err(unreadable)?,
+        );
         let is_gzip = file.fill_buf().map_err(unreadable)?.starts_with(&GZIP_MAGIC);
         let bytes: Box<dyn Read> = if is_gzip { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
         let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
@@ -58,13 +61,19 @@ impl Source {
             place.line = start.split(|byte| *byte == b'\n').count() as u64;
             return Err(place.fault(damage(error)));
         }
-        Ok(Self { reader: Box::new(Cursor::new(start.clone()).chain(text)), start, place, understood: 0 })
+        Ok(Self {
+            reader: Box::new(Cursor::new(start.clone()).chain(text)),
+            start,
+            place,
+            understood: 0,
+            doubts: Vec::new(),
+        })
     }
 
     /// The first lines, as a file of their own.
     pub fn start(&self) -> Self {
         let (reader, place) = (Box::new(Cursor::new(self.start.clone())), self.place.clone());
-        Self { reader, start: self.start.clone(), place, understood: 0 }
+        Self { reader, start: self.start.clone(), place, understood: 0, doubts: Vec::new() }
     }
 
     pub fn start_has_any(&self, keys: &[&str]) -> bool {
@@ -94,7 +103,18 @@ impl Source {
                 }
                 Ok(_) if buffer.trim_ascii().is_empty() => {}
                 Ok(_) => {
+                    if !buffer.ends_with(b"\n") {
+                        self.doubts.push(format!(
+                            "{} has no line ending; if the file is cut short, its last field is wrong",
+                            self.place
+                        ));
+                    }
                     while buffer.pop_if(|byte| matches!(byte, b'\r' | b'\n')).is_some() {}
+                    if buffer.contains(&b'\r') {
+                        return Err(self
+                            .place
+                            .fault("has lines that end in CR alone; save it with LF or CRLF"));
+                    }
                     // Comments come in any encoding, and no number is changed by this.
                     return Ok(Some(String::from_utf8_lossy(buffer)));
                 }

@@ -77,7 +77,7 @@ fn read_job(row: &Row<'_>, loader: &mut Loader) -> Result<()> {
     };
     let width = match width {
         Ok(width) => width.unsigned_abs(),
-        Err(reason) => return Ok(loader.skip(reason, row.place)),
+        Err(reason) => return loader.skip(reason, row.place),
     };
     let mut stage = StageSpec::new(width, one_cpu());
     if limit > Span::ZERO {

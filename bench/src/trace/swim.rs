@@ -38,6 +38,9 @@ pub(super) fn read(source: &mut Source, loader: &mut Loader) -> Result<()> {
         source,
         |_| {},
         |row| {
+            if ["total", "totals", "sum"].contains(&row.text(0).to_lowercase().trim_end_matches(':')) {
+                return loader.skip("it is a row of totals", row.place);
+            }
             let (at, _gap) = (row.time(1)?, row.span(2)?);
             let (input, shuffle, _output) = (row.whole(3)?, row.whole(4)?, row.whole::<u64>(5)?);
             let (maps, work) = stage("map", input, MAP, Inputs::Unplaced);

@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use anyhow::Result;
+use itertools::Itertools;
 use ohm_cellstate::limits::MAX_SPAN;
 use ohm_cellstate::{Span, Time};
 use smallvec::SmallVec;
@@ -11,6 +12,7 @@ use super::source::{Place, Source};
 
 type Fields<'a> = SmallVec<[&'a str; 20]>;
 
+const TITLE_LINES: usize = 10;
 const SEPARATORS: [char; 3] = [',', ';', '\t'];
 
 /// The columns of a format, in its own order.
@@ -68,6 +70,15 @@ impl Columns {
                 // A header, or else a title.
                 None => {
                     layout = self.layout_of(&fields, separator, source)?;
+                    let is_damaged = fields.len() >= self.names.len()
+                        && fields.iter().any(|field| field.parse::<f64>().is_ok());
+                    if layout.is_none() && is_damaged {
+                        return Err(source
+                            .place
+                            .fault("is neither a record nor a header; if it is a title, start it with #"));
+                    } else if layout.is_none() && source.doubts.len() < TITLE_LINES {
+                        source.doubts.push(format!("{} is taken for a title", source.place));
+                    }
                     continue;
                 }
             };
@@ -111,15 +122,14 @@ impl Columns {
         }
         // Each column counts, so that of two formats with columns in common the nearer gets to say what lacks.
         source.understood += named as u64;
-        match positions.iter().position(Option::is_none) {
-            Some(missing) => Err(source
-                .place
-                .fault(format_args!("the header has no column `{}`", first_name(self.names[missing])))),
-            None => Ok(Some(Layout {
+        let missing = self.names.iter().zip(&positions).filter(|(_, position)| position.is_none());
+        match missing.map(|(names, _)| first_name(names)).join("`, `") {
+            none if none.is_empty() => Ok(Some(Layout {
                 separator,
                 width: fields.len(),
                 positions: positions.into_iter().collect(),
             })),
+            missing => Err(source.place.fault(format_args!("the header has no column `{missing}`"))),
         }
     }
 }
@@ -137,7 +147,7 @@ fn split(line: &str, separator: Option<char>) -> Fields<'_> {
         field.trim_matches([' ', '\t', '"', '\u{a0}'])
     }
     match separator {
-        Some(separator) => line.split(|c| c == separator).map(unquoted).collect(),
+        Some(separator) => line.split([separator]).map(unquoted).collect(),
         None => line.split([' ', ',', ';', '\t']).map(unquoted).filter(|field| !field.is_empty()).collect(),
     }
 }

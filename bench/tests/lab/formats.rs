@@ -303,6 +303,17 @@ fn a_file_as_people_save_it_gives_the_same_result() {
 }
 
 #[test]
+fn what_may_be_damage_is_pointed_out() {
+    let contents =
+        load(&[("a", format!("Jobs\n{SWIM}Total\t150\t101\t1\t1\t5").as_bytes())]).unwrap().contents;
+    assert!(
+        contents.doubts[0].ends_with("a:1 is taken for a title")
+            && contents.doubts[1].contains("a:4 has no line ending")
+    );
+    assert_eq!((contents.jobs, contents.skipped.total()), (2, 1));
+}
+
+#[test]
 fn a_truncated_or_wrong_file_names_its_line() {
     let cut = |text: &str, bytes: usize| text[..text.len() - bytes].to_string();
     for (text, message) in [
@@ -323,6 +334,10 @@ fn a_truncated_or_wrong_file_names_its_line() {
         (HISTORY.lines().take(5).join("\n"), "a:5: the export is cut short"),
         (HISTORY.replace("\"version\": 1", "\"version\": 9"), "a:1: is of version 9"),
         ("Dear reader,\n\nthis is no trace.".into(), "a:1: is in no format that ohm knows"),
+        (format!("job\t4x\t?\tx\t1\t2\n{SWIM}"), "a:1: is in no format"),
+        (GOOGLE_TASKS.replace("650000000", "9223372036854775806"), "a:13: time is"),
+        (format!("{PODS}p3,1,1,0,0,,LS,Running,1234,2000,12"), "a:5: scheduled_time is \"12\""),
+        (EAGLE.replace('\n', "\r"), "a:1: has lines that end in CR alone"),
         (String::new(), "a: is empty"),
         (NODES.into(), "a: has no job to replay"),
     ] {

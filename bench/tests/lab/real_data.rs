@@ -115,10 +115,8 @@ fn alibaba_and_openb() {
     assert!(jobs(&batch).is_sorted_by_key(|job| job.at));
 
     let pods = trace(&["openb/openb_pod_list_default.csv", "openb/openb_node_list_all_node.csv"]);
-    assert_eq!(
-        (counts(&pods), seconds(&pods, |demand| demand.cpu.0)),
-        ([7255, 7255, 897], 2_506_537_593_492.0)
-    );
+    assert_eq!(counts(&pods), [7255, 7255, 897]);
+    assert_eq!(seconds(&pods, |demand| demand.cpu.0).round(), 2_506_537_593_492.0);
     let total = capacity(&pods);
     assert_eq!((total.cpu.0, total.memory.0 >> 20, total.gpu.0), (125_514_000, 612_028_416, 6_212_000));
 }

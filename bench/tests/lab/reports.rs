@@ -13,7 +13,7 @@ fn sweep(scenario: &str, sweeps: &[&str], seeds: u64) -> Vec<Outcome> {
     let case = |settings: Vec<_>| {
         let words = itertools::join(&settings, " ") + " until=120";
         Case {
-            label: Label { scenario: "=cmd()<script>".into(), settings },
+            label: Label { scenario: "=cmd()<script>".into(), settings, ..Label::default() },
             plan: plan(scenario, &words, None).unwrap(),
         }
     };

@@ -232,6 +232,71 @@ fn a_queue_that_refuses_a_job_is_reported() {
 }
 
 #[test]
+fn work_that_is_refused_or_stranded_flatters_no_figure() {
+    let scenario = r#"
+        node = [{ cpu = 1 }]
+        queue = [{ name = "q", max_time = 60 }]
+        job = [
+            { queue = "q", at = 5, duration = 1, time_limit = 61, deadline = 99 },
+            { queue = "q", at = 5, duration = 1, time_limit = 62 },
+            { name = "huge", cpu = 9, duration = 1, deadline = 99 },
+            { after = ["huge"], duration = 1, deadline = 99 },
+            { duration = 40 },
+        ]
+        event = [{ at = "1h", node = "n", action = "down" }]"#;
+    let result = run(scenario, "", 1);
+    assert_eq!((result.deadlines, result.deadlines_missed, result.queues[0].mean_wait_s), (3, 3, 20.0));
+    assert_eq!((result.refused.len(), result.refused[0].records, &*result.refused[0].first), (1, 2, "1"));
+    assert_eq!((result.simulated_s, result.cpu_utilization), (40.0, 1.0));
+}
+
+#[test]
+fn a_node_that_is_down_is_neither_in_use_nor_there() {
+    let scenario = r#"
+        until = 100
+        node = [{ count = 2, cpu = 1 }]
+        scheduler = [{ name = "s", policy = "fifo", queues = ["q"] }]
+        job = [{ duration = 999 }]
+        event = [{ at = 20, node = "n-0", action = "down" }]"#;
+    assert_near(run(scenario, "", 1).cpu_utilization, 20.0 / 120.0, 1e-9);
+}
+
+#[test]
+fn the_end_of_a_spell_undoes_no_event() {
+    let scenario = r#"
+        node = [{ count = 2, cpu = 1 }]
+        job = [{ name = "a", at = "1h", count = 2, duration = 100 }]
+        event = [{ at = 1, node = "n-0", action = "down" }, { at = 1, node = "n-1", action = "speed", speed = 0.5 }]
+        spell = [{ share = 0.5, lasts = 10, speed = 0.9 }]"#;
+    assert_eq!(timeline(scenario), ["a 3600-3800", "a 3800-4000"]);
+    let (_, attempts) = follow(&scenario.replace(", speed = 0.9", ""), "", None);
+    assert!(attempts.len() > 2 && attempts.iter().all(|attempt| attempt.node == "n-1"));
+}
+
+#[test]
+fn spells_keep_a_run_going_only_up_to_until() {
+    let stuck = "node = [{ count = 200, cpu = 1 }]\njob = [{ cpu = 5, duration = 1 }]\nspell = [{ share = 0.1, lasts = 10 }]";
+    assert_eq!(run(stuck, "", 1).stuck.len(), 1);
+    assert_eq!(run(stuck, "job.cpu=1 spell.share=1", 1).stuck.len(), 1);
+    let service = "until = '100d'\nnode = [{ cpu = 1 }]\njob = [{ restart = 'always' }]\nspell = [{ share = 0.01, lasts = '10m' }]";
+    assert_near(follow(service, "", None).1.len() as f64, 144.0, 0.3);
+}
+
+#[test]
+fn the_default_schedulers_take_settings() {
+    let scenario =
+        "node = [{ count = 2, cpu = 1 }]\njob = [{ queue = 'mine', count = 2, duration = 10, ports = 1 }]";
+    assert_eq!(run(scenario, "scheduler.fair.think_task=1", 1).makespan_s, 12.0);
+    assert_eq!(run(scenario, "architecture=partitioned", 1).makespan_s, 10.0);
+}
+
+#[test]
+fn a_scheduler_that_is_slow_over_tasks_also_commits_each_job() {
+    let scenario = "node = [{ cpu = 9 }]\njob = [{ duration = 9 }, { duration = 9 }]";
+    assert_eq!(scheduler(&run(scenario, "scheduler.think_task=1", 1), "fair").mean_start_wait_s, 1.5);
+}
+
+#[test]
 fn generated_work_has_its_means_and_spells_their_share() {
     let scenario = r#"
         until = 20000
@@ -335,7 +400,7 @@ fn faults_name_their_place_and_cause() {
             "",
             "inputs: there is no node \"n-9\"",
         ),
-        (format!("{nodes}workload = [{{ gap = 1, duration = 1 }}]"), "", "workload[0], until: is required"),
+        (format!("{nodes}workload = [{{ gap = 1, duration = 1 }}]"), "", "until: is required at the top"),
         (
             format!("{nodes}{job}event = [{{ at = 1, node = 'n1', action = 'down' }}]"),
             "",

@@ -10,6 +10,8 @@ use crate::{
     StageId, StopReason, ThreadId, Time,
 };
 
+const ATTEMPTS_PLANNED_PER_FREE: usize = 512;
+
 /// What a hold was asked for with, so that it can be planned again.
 #[derive(Clone, Debug)]
 pub(super) struct Terms {
@@ -19,6 +21,8 @@ pub(super) struct Terms {
     nodes: Vec<NodeId>,
     preempts: bool,
     lapses: Time,
+    /// How often room has been freed on its nodes since it was planned.
+    frees: usize,
 }
 
 impl Cell {
@@ -43,7 +47,7 @@ impl Cell {
         }
         let nodes = BTreeSet::from_iter(request.nodes.iter().copied()).into_iter().collect();
         let preempts = !request.evictions.is_empty() || renewed.is_some_and(|terms| terms.preempts);
-        let terms = Terms { stage, by, nodes, preempts, lapses: self.now() + HOLD_LIFETIME };
+        let terms = Terms { stage, by, nodes, preempts, lapses: self.now() + HOLD_LIFETIME, frees: 0 };
 
         let victims = self.check_victims(job, stage, &request.evictions)?;
         let hold = self.plan(&terms, &victims).ok_or(Refusal::Unholdable)?;
@@ -202,15 +206,24 @@ impl Cell {
         }
     }
 
-    /// Plans again each hold whose nodes or job have changed.
+    /// Plans again each hold whose nodes or job have changed. Freed room can only bring a hold forward, so on nodes
+    /// with very many attempts, which planning has to go through, that waits until enough has been freed.
     pub(super) fn review_holds(&mut self, freed: &[NodeId]) {
-        let is_stale = |terms: &&Terms| {
-            self.state.room.hold(terms.stage).is_none_or(Hold::is_broken)
-                || self.job(terms.stage.job).ready_tasks(terms.stage.stage) == 0
-                || freed.iter().any(|node| terms.nodes.binary_search(node).is_ok())
-        };
-        let plan = |terms: &Terms| (terms.stage, self.plan(terms, &BTreeSet::new()));
-        for (stage, hold) in self.hold_terms.iter().filter(is_stale).map(plan).collect::<Vec<_>>() {
+        let (state, mut stale) = (&self.state, Vec::new());
+        for (at, terms) in self.hold_terms.iter_mut().enumerate() {
+            let frees = freed.iter().filter(|node| terms.nodes.binary_search(node).is_ok()).count();
+            terms.frees += frees;
+            let attempts = || terms.nodes.iter().map(|node| state.attempts_on(*node).len()).sum::<usize>();
+            if state.room.hold(terms.stage).is_none_or(Hold::is_broken)
+                || state.jobs[&terms.stage.job].ready_tasks(terms.stage.stage) == 0
+                || frees > 0 && (terms.preempts || terms.frees * ATTEMPTS_PLANNED_PER_FREE >= attempts())
+            {
+                terms.frees = 0;
+                stale.push(at);
+            }
+        }
+        let plan = |at: usize| (self.hold_terms[at].stage, self.plan(&self.hold_terms[at], &BTreeSet::new()));
+        for (stage, hold) in stale.into_iter().map(plan).collect::<Vec<_>>() {
             match hold {
                 Some(hold) => self.publish_hold(hold),
                 None => self.release_hold(stage),

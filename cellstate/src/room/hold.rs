@@ -117,8 +117,7 @@ impl Room {
         let outlook = |node: &NodeId| {
             let most_tasks =
                 shape.max_per_node.map_or(u32::MAX, |max| max.saturating_sub(self.count(need.shape, *node)));
-            let (mut amounts, gpus) = (self.free(*node), self.node(*node).gpus.clone());
-            amounts.gpu = Milli(gpus.usable_for(demand.gpu));
+            let (amounts, gpus) = (self.usable(*node, &demand), self.node(*node).gpus.clone());
             (Spare { node: *node, amounts, most_tasks }, gpus)
         };
         let mut outlooks: Vec<(Spare, Gpus)> = nodes.iter().map(outlook).collect();

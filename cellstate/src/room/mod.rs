@@ -121,6 +121,13 @@ impl Room {
         free
     }
 
+    /// What is free, without the scraps of GPUs that are too small for `demand`.
+    pub fn usable(&self, node: NodeId, demand: &Amounts) -> Amounts {
+        let mut free = self.free(node);
+        free.gpu = Milli(self.node(node).gpus.usable_for(demand.gpu));
+        free
+    }
+
     pub fn used(&self, node: NodeId) -> Amounts {
         let mut used = self.node(node).spec.capacity.clone();
         used.add(&self.free(node), -1);

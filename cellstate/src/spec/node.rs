@@ -1,6 +1,7 @@
 //! The description of a node.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +38,9 @@ pub struct Speeds {
 impl NodeSpec {
     /// The label that holds the model of a node's GPUs.
     pub const GPU_MODEL: &str = "gpu-model";
+
+    /// The ports that tasks are given. They lie below those that Linux picks for outgoing connections.
+    pub const PORTS: Range<u16> = 20_000..32_000;
 
     /// A standard node on a host of its own.
     pub fn new(name: &str, capacity: Amounts) -> Self {

@@ -94,6 +94,23 @@ fn pitfall_conflict_storm() {
 }
 
 #[test]
+fn pack_takes_the_room_that_another_shape_has_just_left() {
+    let mut d = Driver::single("policy = 'fifo'", &[], &["cpu=2", "cpu=2", "cpu=8"]);
+    let jobs = ["count = 2", "cpu = 7", "cpu = 1", "cpu = 2"].map(|keys| d.submit(keys));
+    d.settle();
+    assert_eq!(jobs.map(|job| d.nodes_of(job)), [vec![0, 0], vec![2], vec![2], vec![1]]);
+}
+
+#[test]
+fn threads_that_wait_are_given_freed_room_in_turn() {
+    let mut d = Driver::single("policy = 'fifo', threads = 3", &[], &["cpu=3"]);
+    d.run("count = 3, estimate = 1");
+    let jobs = [(); 3].map(|()| d.run("count = 9"));
+    d.tick();
+    assert_eq!((d.running(jobs), d.count(Conflict)), ([1, 1, 1], 0));
+}
+
+#[test]
 fn a_lost_first_choice_falls_back() {
     // The first has no room at home, and the other's tightest fit is its own too.
     let mut d = Driver::new(&[], &[], &["cpu=0.5", "cpu=1", "cpu=1", "cpu=2"]);

@@ -3,12 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CString;
 use std::net::{Ipv4Addr, TcpListener};
-use std::ops::Range;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use ohm_cellstate::{AttemptId, Program};
+use ohm_cellstate::{AttemptId, NodeSpec, Program};
 use rustix::fs::Access;
 
 use crate::agent::next_tasks::Assignment;
@@ -16,8 +15,6 @@ use crate::agent::wire::Machine;
 use crate::home::TOKEN_VARIABLE;
 use crate::protocol::is_passed_by_default;
 
-/// The ports that tasks are given. They lie below those that Linux picks for outgoing connections.
-pub const PORTS: Range<u16> = 20_000..32_000;
 const MARKER: &str = "OHM_ATTEMPT_KEY";
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
@@ -136,15 +133,15 @@ pub struct Ports {
 impl Ports {
     pub fn new() -> Self {
         // At random, to keep apart from another agent on the same host.
-        Self { next: rand::random_range(PORTS), taken: BTreeSet::new() }
+        Self { next: rand::random_range(NodeSpec::PORTS), taken: BTreeSet::new() }
     }
 
     pub fn take(&mut self, count: u32) -> Result<Vec<u16>> {
         let is_free = |port: &u16| {
             !self.taken.contains(port) && TcpListener::bind((Ipv4Addr::UNSPECIFIED, *port)).is_ok()
         };
-        let ports: Vec<_> = (self.next..PORTS.end)
-            .chain(PORTS.start..self.next)
+        let ports: Vec<_> = (self.next..NodeSpec::PORTS.end)
+            .chain(NodeSpec::PORTS.start..self.next)
             .filter(is_free)
             .take(count as usize)
             .collect();
@@ -152,8 +149,8 @@ impl Ports {
             ports.len() == count as usize,
             "only {} ports from {} to {} are free",
             ports.len(),
-            PORTS.start,
-            PORTS.end - 1
+            NodeSpec::PORTS.start,
+            NodeSpec::PORTS.end - 1
         );
         self.next = ports.last().map_or(self.next, |last| last + 1);
         self.taken.extend(&ports);

@@ -25,7 +25,6 @@ use rustix::process::{Pid, PidfdFlags};
 use tokio_util::codec::{Decoder, Encoder, LengthDelimitedCodec};
 
 pub use self::cgroup::lowest_memory_limit;
-pub use self::command::PORTS;
 use self::supervisor::Supervisor;
 use super::wire::{self, FromKeeper, ToKeeper, boot_clock};
 use crate::{home, protocol};

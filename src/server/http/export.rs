@@ -7,7 +7,8 @@ use anyhow::Result;
 use axum::extract::State;
 use axum::response::IntoResponse;
 use ohm_bench::trace::history::{Record, VERSION};
-use ohm_cellstate::{Job, JobId, Name, Outcome, Span, StageId, StageIndex, TaskIndex, Time};
+use ohm_cellstate::limits::MAX_SPAN;
+use ohm_cellstate::{Job, JobId, Name, Outcome, Span, TaskId, Time};
 use rustc_hash::FxHashMap;
 use tokio::sync::mpsc;
 
@@ -17,10 +18,11 @@ use super::{Shared, json_lines};
 use crate::api::Problem;
 use crate::server::App;
 use crate::server::recorder::Durable;
+use crate::store::AttemptCursor;
 
 const USUAL_WINDOW: Span = Span::from_secs(7 * 86_400);
 /// About how many jobs and attempts one read of the database covers.
-const ROWS_PER_READ: u32 = 4096;
+const ROWS_PER_READ: usize = 4096;
 
 pub async fn stream(
     State(app): Shared,
@@ -51,12 +53,38 @@ struct Export {
     records: Vec<Record>,
 }
 
-/// A job whose tasks have not all been read.
+/// A job whose attempts have not all been read.
 struct Partial {
     job: Job,
-    next_task: u32,
-    /// For each stage so far.
-    durations: Vec<Vec<Span>>,
+    /// Attempts that have ended since are among those that ran then.
+    as_of: Time,
+    running: Vec<Run>,
+    /// The last row that has been read.
+    cursor: AttemptCursor,
+    /// With none, the task ran only before the export's time.
+    durations: BTreeMap<TaskId, Option<Span>>,
+}
+
+struct Run {
+    task: TaskId,
+    node: Name,
+    started: Time,
+    ended: Time,
+}
+
+impl Partial {
+    fn new(job: Job, durable: &Durable<'_>) -> Self {
+        let (state, stages) = (durable.state, job.stage_ids());
+        let live = stages
+            .flat_map(|stage| state.attempts_of(stage))
+            .filter(|attempt| !attempt.is_queued && attempt.counts());
+        let running = live.map(|attempt| {
+            let node = state.room().node(attempt.charge.node).spec.name.clone();
+            Run { task: attempt.task, node, started: attempt.since, ended: durable.now }
+        });
+        let (cursor, durations) = Default::default();
+        Self { job, as_of: state.time(), running: running.collect(), cursor, durations }
+    }
 }
 
 impl Export {
@@ -72,7 +100,7 @@ impl Export {
             tasks_that_never_ran: 0,
             records: [Record::OhmTrace { version: VERSION }]
                 .into_iter()
-                .chain(nodes().map(|spec| Record::Node(spec.into())))
+                .chain(nodes().map(|spec| Record::Node(Box::new(spec.into()))))
                 .collect(),
         })
     }
@@ -97,7 +125,7 @@ impl Export {
         while rows < ROWS_PER_READ {
             rows += 1;
             match self.partial.take() {
-                Some(partial) => rows += self.read_tasks(partial, durable)?,
+                Some(partial) => rows += self.read_attempts(partial, durable)?,
                 None if self.next_job > self.last_job => break,
                 None => {
                     let id = self.next_job;
@@ -110,66 +138,55 @@ impl Export {
                             .filter(|past| past.finished >= self.from)
                             .map(|past| past.job),
                     };
-                    self.partial = job.map(|job| Partial { job, next_task: 0, durations: vec![Vec::new()] });
+                    self.partial = job.map(|job| Partial::new(job, durable));
                 }
             }
         }
         Ok(self)
     }
 
-    /// Reads the next tasks of a job, and says how many.
-    ///
-    /// A task lasts as its latest attempt did, and a service's as all of them together. Only the time since `from` counts.
-    fn read_tasks(&mut self, mut partial: Partial, durable: &Durable<'_>) -> Result<u32> {
-        let id = StageId { job: partial.job.id, stage: StageIndex::from_index(partial.durations.len() - 1) };
-        let spec = &partial.job.stage(id.stage).spec;
-        let tasks = partial.next_task..spec.count.min(partial.next_task.saturating_add(ROWS_PER_READ));
-        let ended = durable
-            .store
-            .attempts_in(id, &tasks)?
-            .into_iter()
-            .filter(|past| past.outcome != Outcome::Superseded);
-        let ended = ended.map(|past| {
+    /// Reads the next attempts of a job, and says how many.
+    fn read_attempts(&mut self, mut partial: Partial, durable: &Durable<'_>) -> Result<usize> {
+        let page = durable.store.attempts_after(partial.job.id, &mut partial.cursor, ROWS_PER_READ)?;
+        let (rows, as_of) = (page.len(), partial.as_of);
+        for past in page.into_iter().filter(|past| past.outcome != Outcome::Superseded && past.ended <= as_of)
+        {
             // The agent's own measure leaves out the trips to and from the server.
             let measured = Some(past.report.usage.run_time).filter(|time| *time > Span::ZERO);
-            (past.task.index, past.node, measured.map_or(past.started, |time| past.ended - time), past.ended)
-        });
-        let is_running = |attempt: &&ohm_cellstate::Attempt| {
-            tasks.contains(&attempt.task.index.0) && !attempt.is_queued && attempt.counts()
-        };
-        let running = durable.state.attempts_of(id).filter(is_running).map(|attempt| {
-            (
-                attempt.task.index,
-                durable.state.room().node(attempt.charge.node).spec.name.clone(),
-                attempt.since,
-                durable.now,
-            )
-        });
-        let mut durations = BTreeMap::<TaskIndex, Option<Span>>::new();
-        for (task, node, started, ended) in ended.chain(running) {
-            let own = (ended >= self.from).then(|| {
-                (ended - started.max(self.from)).times(self.speeds.get(&node).copied().unwrap_or(1.0))
-            });
-            let earlier = durations.get(&task).copied().flatten().filter(|_| spec.rules.is_service());
-            durations.insert(task, own.map(|own| own + earlier.unwrap_or_default()));
+            let started = measured.map_or(past.started, |time| past.ended - time);
+            self.add(&mut partial, Run { task: past.task, node: past.node, started, ended: past.ended });
         }
-        self.tasks_that_never_ran += (tasks.len() - durations.len()) as u64;
-        partial.durations[id.stage.index()].extend(durations.into_values().flatten());
-
-        partial.next_task = if tasks.end < spec.count { tasks.end } else { 0 };
-        if partial.next_task > 0 || partial.durations.len() < partial.job.stages.len() {
-            partial.durations.extend((partial.next_task == 0).then(Vec::new));
+        if rows == ROWS_PER_READ {
             self.partial = Some(partial);
-        } else if partial.durations.iter().any(|durations| !durations.is_empty()) {
-            let Partial { job, durations, .. } = partial;
-            let at = (job.submitted - self.from).max(Span::ZERO);
-            self.records.push(Record::job(
-                &job,
-                &durable.state.layout().queue(job.queue).name,
-                at,
-                durations,
-            ));
+            return Ok(rows);
         }
-        Ok(tasks.len() as u32)
+        std::mem::take(&mut partial.running).into_iter().for_each(|run| self.add(&mut partial, run));
+        let Partial { job, durations, .. } = partial;
+        // A service that was scaled down has had tasks beyond its count.
+        let have_run =
+            durations.keys().filter(|task| task.index.0 < job.stage(task.stage).spec.count).count();
+        self.tasks_that_never_ran +=
+            job.stages.iter().map(|stage| u64::from(stage.spec.count)).sum::<u64>() - have_run as u64;
+        let mut by_stage = vec![Vec::new(); job.stages.len()];
+        durations.into_iter().for_each(|(task, duration)| by_stage[task.stage.index()].extend(duration));
+        if by_stage.iter().any(|durations| !durations.is_empty()) {
+            let at = (job.submitted - self.from).max(Span::ZERO);
+            self.records.push(Record::job(&job, durable.state.layout().queue(job.queue), at, by_stage));
+        }
+        Ok(rows)
+    }
+
+    /// A task lasts as its latest attempt did, and a service's as all of them together. Only the time since `from` counts.
+    fn add(&self, partial: &mut Partial, run: Run) {
+        // A stage that was added after the job was read.
+        let Some(stage) = partial.job.stages.get(run.task.stage.index()) else { return };
+        let (rules, took) = (&stage.spec.rules, run.ended - run.started.max(self.from));
+        // One that was stopped at its limit ends just short of it, so that it is not stopped again.
+        let took = rules.time_limit.map_or(took, |limit| took.min(limit.times(0.999)));
+        let own =
+            (run.ended >= self.from).then(|| took.times(self.speeds.get(&run.node).copied().unwrap_or(1.0)));
+        let duration = partial.durations.entry(run.task).or_default();
+        *duration =
+            own.map(|own| (own + duration.filter(|_| rules.is_service()).unwrap_or_default()).min(MAX_SPAN));
     }
 }
