@@ -225,8 +225,9 @@ impl Attempts {
     pub fn remove(&mut self, id: AttemptId, in_stage: &mut LiveList) {
         let attempt = self.slots[id.slot()].take().expect("changes name only live attempts");
         let on_node = &mut self.by_node[attempt.charge.node.index()];
-        let position = on_node.iter().position(|slot| *slot as usize == id.slot());
-        on_node.swap_remove(position.expect("a live attempt is listed on its node"));
+        // With no early way out, whose place would be mispredicted nearly every time.
+        let last = on_node.pop().expect("a live attempt is listed on its node");
+        on_node.iter_mut().for_each(|slot| *slot = if *slot as usize == id.slot() { last } else { *slot });
         in_stage.slots[attempt.position_in_stage as usize] = LiveList::GAP;
         in_stage.len -= 1;
         if in_stage.slots.len() > 2 * in_stage.len() + TOLERATED_GAPS {

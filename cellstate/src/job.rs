@@ -199,7 +199,7 @@ impl Stage {
 
     /// A success of any of its tasks is just that.
     #[inline]
-    pub(crate) fn is_untroubled(&self) -> bool {
+    pub fn is_untroubled(&self) -> bool {
         self.setbacks.is_none() && !self.spec.rules.is_service()
     }
 

@@ -30,11 +30,11 @@ impl ChangeLog {
     }
 
     /// The batches after `version`, unless some of them have been dropped.
-    pub fn since(&self, version: Version) -> Option<Vec<Arc<Batch>>> {
+    pub fn since(&self, version: Version) -> Option<impl Iterator<Item = &Arc<Batch>>> {
         let newer = self.batches.iter().rev().take_while(|batch| batch.from >= version).count();
         let first = self.batches.len() - newer;
         let next =
             self.batches.get(first).map_or_else(|| Some(self.batches.back()?.to()), |batch| Some(batch.from));
-        (next? == version).then(|| self.batches.range(first..).cloned().collect())
+        (next? == version).then(|| self.batches.range(first..))
     }
 }

@@ -40,6 +40,24 @@ struct Leads {
     full_homes: usize,
 }
 
+/// What decides whether a node will do for the task in hand.
+struct Gate<'a> {
+    room: &'a Room,
+    ask: &'a Ask,
+    avoid: &'a [NodeId],
+}
+
+impl Gate<'_> {
+    #[inline(always)]
+    fn admit(&self, node: NodeId) -> Option<Charge> {
+        if !self.avoid.is_empty() && self.avoid.contains(&node) {
+            None
+        } else {
+            self.room.admit(self.ask, node)
+        }
+    }
+}
+
 /// Nodes of one block that are equally good. An owner takes the first of them, and a visitor the last.
 #[derive(Clone, Copy, Debug, Default)]
 struct Ties {
@@ -63,10 +81,10 @@ impl Ties {
 
     /// Drops those that are refused.
     #[inline(always)]
-    fn first_admitted(&mut self, admit: impl Fn(NodeId) -> Option<Charge>) -> Option<Charge> {
+    fn first_admitted(&mut self, gate: &Gate<'_>) -> Option<Charge> {
         while self.mask != 0 {
             let lane = self.first_lane();
-            if let Some(charge) = admit(NodeId((self.block * BLOCK) as u32 + lane)) {
+            if let Some(charge) = gate.admit(NodeId((self.block * BLOCK) as u32 + lane)) {
                 return Some(charge);
             }
             self.mask &= !(1 << lane);
@@ -189,7 +207,7 @@ impl Chooser {
 
     #[inline(always)]
     pub fn choose(&mut self, room: &Room, ask: &Ask, avoid: &[NodeId]) -> Option<Charge> {
-        let admit = |node| room.admit(ask, node).filter(|_| avoid.is_empty() || !avoid.contains(&node));
+        let gate = &Gate { room, ask, avoid };
         match self.placement {
             Placement::Pack => {
                 let is_after_another = self.last_packed.replace(ask.shape) != Some(ask.shape);
@@ -197,18 +215,18 @@ impl Chooser {
                 if is_after_another {
                     search.leads.tightest.keep_first();
                 }
-                search.pack(admit)
+                search.pack(gate)
             }
             Placement::Spread => {
                 self.cursor += BLOCK;
                 let cursor = self.cursor;
-                self.search(room, ask.shape).spread(cursor, admit)
+                self.search(room, ask.shape).spread(cursor, gate)
             }
             Placement::Random => {
                 let home = self.territory.ranges()[0].clone();
                 let all = 0..room.node_slots();
                 let elsewhere = (home != all).then_some(all);
-                [home].into_iter().chain(elsewhere).find_map(|range| self.draw(room, ask.shape, range, admit))
+                [home].into_iter().chain(elsewhere).find_map(|range| self.draw(room, ask.shape, range, gate))
             }
         }
     }
@@ -219,11 +237,11 @@ impl Chooser {
         room: &Room,
         shape: ShapeId,
         mut range: Range<usize>,
-        admit: impl Fn(NodeId) -> Option<Charge>,
+        gate: &Gate<'_>,
     ) -> Option<Charge> {
         let draws = if range.is_empty() { 0 } else { BLIND_DRAWS };
         if let Some(charge) =
-            (0..draws).find_map(|_| admit(NodeId::from_index(self.rng.random_range(range.clone()))))
+            (0..draws).find_map(|_| gate.admit(NodeId::from_index(self.rng.random_range(range.clone()))))
         {
             return Some(charge);
         }
@@ -235,7 +253,7 @@ impl Chooser {
         std::iter::from_fn(|| {
             (!nodes.is_empty()).then(|| nodes.swap_remove(self.rng.random_range(0..nodes.len())))
         })
-        .find_map(admit)
+        .find_map(|node| gate.admit(node))
     }
 
     /// Nodes with room to spare, a few from each block, so that one rival is unlikely to have taken them all.
@@ -245,11 +263,12 @@ impl Chooser {
         for mut range in search.homes[search.leads.full_homes..].iter().cloned() {
             while let Some((block, mask)) = search.last_block(range.clone()) {
                 let passed = (mask.count_ones() as usize).saturating_sub(FALLBACKS_PER_BLOCK) / 2;
-                nodes.extend(
-                    nodes_in(block, mask)
-                        .skip(passed)
-                        .take(FALLBACKS_PER_BLOCK.min(MAX_FALLBACKS - nodes.len())),
-                );
+                for node in nodes_in(block, mask)
+                    .skip(passed)
+                    .take(FALLBACKS_PER_BLOCK.min(MAX_FALLBACKS - nodes.len()))
+                {
+                    nodes.push(node);
+                }
                 if nodes.len() == MAX_FALLBACKS {
                     return nodes;
                 }
@@ -333,19 +352,19 @@ struct Search<'a> {
 impl Search<'_> {
     /// The tightest fit in the first block that has one. Taking the first keeps the later blocks empty.
     #[inline(always)]
-    fn pack(&mut self, admit: impl Fn(NodeId) -> Option<Charge>) -> Option<Charge> {
-        self.leads.tightest.first_admitted(&admit).or_else(|| self.pack_afresh(admit))
+    fn pack(&mut self, gate: &Gate<'_>) -> Option<Charge> {
+        self.leads.tightest.first_admitted(gate).or_else(|| self.pack_afresh(gate))
     }
 
     #[inline(never)]
-    fn pack_afresh(&mut self, admit: impl Fn(NodeId) -> Option<Charge>) -> Option<Charge> {
+    fn pack_afresh(&mut self, gate: &Gate<'_>) -> Option<Charge> {
         for (visit, mut range) in self.homes.iter().cloned().enumerate().skip(self.leads.full_homes) {
             let is_own = visit == 0;
             let mut is_full = true;
             while let Some((block, mask)) =
                 if is_own { self.next_block(range.clone()) } else { self.last_block(range.clone()) }
             {
-                if let Some((charge, ties)) = self.best_in(block, mask, 1.0, !is_own, &admit) {
+                if let Some((charge, ties)) = self.best_in(block, mask, 1.0, !is_own, gate) {
                     self.leads.tightest = ties;
                     return Some(charge);
                 }
@@ -358,7 +377,7 @@ impl Search<'_> {
     }
 
     /// The emptiest node of the first few blocks with room, from `cursor` on in the thread's home.
-    fn spread(&mut self, cursor: usize, admit: impl Fn(NodeId) -> Option<Charge>) -> Option<Charge> {
+    fn spread(&mut self, cursor: usize, gate: &Gate<'_>) -> Option<Charge> {
         let (home, others) = (&self.homes[0], self.homes[1..].iter().cloned());
         let start = home.start + cursor % home.len().max(1) / BLOCK * BLOCK;
         let mut found = SmallVec::<[Charge; SPREAD_BLOCKS]>::new();
@@ -366,7 +385,7 @@ impl Search<'_> {
             while found.len() < SPREAD_BLOCKS
                 && let Some((block, mask)) = self.next_block(range.clone())
             {
-                found.extend(self.best_in(block, mask, -1.0, visit > 1, &admit).map(|(charge, _)| charge));
+                found.extend(self.best_in(block, mask, -1.0, visit > 1, gate).map(|(charge, _)| charge));
                 range.start = (block + 1) * BLOCK;
             }
         }
@@ -382,12 +401,12 @@ impl Search<'_> {
         mut mask: u64,
         sign: f32,
         is_visit: bool,
-        admit: impl Fn(NodeId) -> Option<Charge>,
+        gate: &Gate<'_>,
     ) -> Option<(Charge, Ties)> {
         while mask != 0 {
             let least = self.room.least_in(block, mask, self.weights.map(|weight| sign * weight));
             let mut ties = Ties { block, mask: least, is_visit };
-            if let Some(charge) = ties.first_admitted(&admit) {
+            if let Some(charge) = ties.first_admitted(gate) {
                 return Some((charge, ties));
             }
             mask &= !least;

@@ -108,8 +108,18 @@ impl Scheduler {
 
     /// Takes what [`Scheduler::catch_up`] needs. This is the only part of catching up that needs the cell.
     pub fn fetch(&self, cell: &Cell) -> Update {
-        let batches = cell.changes_since(self.state().version());
-        batches.map_or_else(|| Update::Copy(Box::new(cell.replica(self.seating.scope()))), Update::Batches)
+        match cell.changes_since(self.state().version()) {
+            Some(batches) => Update::Batches(batches.cloned().collect()),
+            None => Update::Copy(Box::new(cell.replica(self.seating.scope()))),
+        }
+    }
+
+    /// Both at once, for a driver that does not have to let go of the cell in between.
+    pub fn catch_up_with(&mut self, cell: &Cell) {
+        match cell.changes_since(self.state().version()) {
+            Some(batches) => batches.for_each(|batch| self.apply(batch)),
+            None => self.catch_up(self.fetch(cell)),
+        }
     }
 
     pub fn catch_up(&mut self, update: Update) {
@@ -250,16 +260,15 @@ impl Scheduler {
 
     fn add_fallbacks(&mut self, transactions: &mut [Transaction]) {
         let state = self.replica.state();
-        let mut by_shape = FxHashMap::default();
+        let (mut by_shape, is_alone) = (FxHashMap::default(), transactions.len() == 1);
         for transaction in transactions.iter_mut().filter(|_| self.seating.homes > 1) {
             let Some(claim) = transaction.claims.first() else { continue };
             let Some(stage) = state.stage(StageId { job: transaction.job, stage: claim.stage }) else {
                 continue;
             };
-            let nodes = by_shape
-                .entry(stage.shape)
-                .or_insert_with(|| self.chooser.fallbacks(state.room(), stage.shape));
-            transaction.fallbacks.clone_from(nodes);
+            let mut find = || self.chooser.fallbacks(state.room(), stage.shape);
+            transaction.fallbacks =
+                if is_alone { find() } else { by_shape.entry(stage.shape).or_insert_with(find).clone() };
         }
     }
 

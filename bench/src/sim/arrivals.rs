@@ -1,5 +1,9 @@
 //! The jobs of a run in the order of their arrival: those listed, those generated, and a trace's.
 
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::collections::binary_heap::PeekMut;
+
 use anyhow::Result;
 use itertools::Itertools;
 use ohm_cellstate::limits::{MAX_GANG_TASKS, MAX_SPAN};
@@ -13,10 +17,46 @@ use super::{Plan, Stream};
 use crate::scenario::{Shaping, Workload};
 use crate::work::{Arrival, Durations, Inputs};
 
-pub(super) type Arrivals<'a> = Box<dyn Iterator<Item = Result<Arrival>> + 'a>;
+type Source<'a> = Box<dyn Iterator<Item = Result<Arrival>> + 'a>;
 
-pub(super) fn of<'a>(plan: &'a Plan<'_>, seed: u64) -> Arrivals<'a> {
-    let (scenario, mut sources) = (&plan.scenario, Vec::<Arrivals<'a>>::new());
+pub(super) struct Arrivals<'a> {
+    /// Each with its next job.
+    sources: Vec<(Source<'a>, Option<Arrival>)>,
+    /// Their positions, by when that job arrives.
+    order: BinaryHeap<Reverse<(Time, usize)>>,
+}
+
+impl<'a> Arrivals<'a> {
+    pub fn new(plan: &'a Plan<'_>, seed: u64) -> Result<Self> {
+        let sources = sources(plan, seed).into_iter().map(|source| (source, None)).collect();
+        let mut arrivals = Self { sources, order: BinaryHeap::new() };
+        (0..arrivals.sources.len()).try_for_each(|at| arrivals.move_on(at))?;
+        Ok(arrivals)
+    }
+
+    pub fn next_due(&self) -> Option<Time> {
+        self.order.peek().map(|Reverse((at, _))| *at)
+    }
+
+    /// Says whether there was one.
+    #[inline]
+    pub fn take_due(&mut self, now: Time, take: impl FnOnce(Arrival)) -> Result<bool> {
+        let Some(next) = self.order.peek_mut().filter(|next| next.0.0 <= now) else { return Ok(false) };
+        let Reverse((_, source)) = PeekMut::pop(next);
+        take(self.sources[source].1.take().expect("a source in the order has a job"));
+        self.move_on(source).map(|()| true)
+    }
+
+    fn move_on(&mut self, at: usize) -> Result<()> {
+        let (source, next) = &mut self.sources[at];
+        *next = source.next().transpose()?;
+        self.order.extend(next.as_ref().map(|job| Reverse((job.at, at))));
+        Ok(())
+    }
+}
+
+fn sources<'a>(plan: &'a Plan<'_>, seed: u64) -> Vec<Source<'a>> {
+    let (scenario, mut sources) = (&plan.scenario, Vec::<Source<'a>>::new());
     sources.push(Box::new(scenario.jobs.iter().cloned().map(Ok)));
     for (position, workload) in scenario.workloads.iter().enumerate() {
         let rng = Stream::Workload(position).of(seed);
@@ -26,8 +66,7 @@ pub(super) fn of<'a>(plan: &'a Plan<'_>, seed: u64) -> Arrivals<'a> {
         let mut shaper = Shaper::new(plan, seed);
         sources.push(Box::new(trace.jobs().map_ok(move |job| shaper.shape(job))));
     }
-    let at = |job: &Result<Arrival>| job.as_ref().map_or(Time(i64::MIN), |job| job.at);
-    Box::new(sources.into_iter().kmerge_by(move |a, b| at(a) < at(b)))
+    sources
 }
 
 pub(super) fn exponential(rng: &mut ChaCha8Rng, mean: Span) -> Span {

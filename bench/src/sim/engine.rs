@@ -1,13 +1,11 @@
 //! The loop that moves virtual time from one thing that happens to the next.
 
-use std::iter::Peekable;
-
 use anyhow::{Error, Result};
 use itertools::Itertools;
 use ohm_cellstate::{Batch, Cell, Change, Fate, Span, State, Time, require};
 use ohm_schedulers::{Scheduler, Seating};
 
-use super::arrivals::{self, Arrivals};
+use super::arrivals::Arrivals;
 use super::attempts::AttemptLog;
 use super::jobs::Jobs;
 use super::machines::Machines;
@@ -36,7 +34,7 @@ pub(super) struct Engine<'a> {
     cell: Cell,
     threads: Vec<Thread>,
     allocator: Option<Allocator>,
-    arrivals: Peekable<Arrivals<'a>>,
+    arrivals: Arrivals<'a>,
     jobs: Jobs<'a>,
     machines: Machines,
     troubles: Troubles,
@@ -67,7 +65,7 @@ impl<'a> Engine<'a> {
         Ok(Self {
             allocator: (plan.scenario.architecture == Architecture::Offers)
                 .then(|| Allocator::new(threads.len())),
-            arrivals: arrivals::of(plan, seed).peekable(),
+            arrivals: Arrivals::new(plan, seed)?,
             jobs: Jobs::new(plan),
             tally: Tally::new(plan, seed, troubles.level(&cell)),
             attempts: observers.attempts.map(AttemptLog::new).transpose()?,
@@ -108,10 +106,7 @@ impl<'a> Engine<'a> {
 
     /// When something next happens, unless nothing more can.
     fn next_step(&mut self) -> Result<Option<Time>> {
-        if let Some(Err(error)) = self.arrivals.next_if(Result::is_err) {
-            return Err(error);
-        }
-        let arrival = self.arrivals.peek().and_then(|job| job.as_ref().ok()).map(|job| job.at);
+        let arrival = self.arrivals.next_due();
         if arrival.is_none() && self.jobs.live().is_empty() {
             return Ok(None);
         }
@@ -155,8 +150,7 @@ impl<'a> Engine<'a> {
         self.troubles.report(&mut self.machines, &mut self.cell)?;
         // So that a job which arrives now finds its parents as they are now.
         self.publish()?;
-        while let Some(job) = self.arrivals.next_if(|job| job.as_ref().is_ok_and(|job| job.at <= now)) {
-            self.jobs.submit(job?, &mut self.cell, &mut self.tally);
+        while self.arrivals.take_due(now, |job| self.jobs.submit(job, &mut self.cell, &mut self.tally))? {
             self.last_progress = now;
         }
         self.publish()?;
@@ -240,16 +234,17 @@ impl<'a> Engine<'a> {
 
     /// Says whether it has changed the cell.
     fn carry_out(&mut self, batch: &Batch) -> bool {
-        let (now, mut changes, mut stopping) = (batch.at, batch.changes.iter().peekable(), Vec::new());
-        let mut concerns_allocator = false;
-        while let Some(change) = changes.next() {
-            match change {
+        let (now, mut stopping, mut concerns_allocator) = (batch.at, Vec::new(), false);
+        for run in batch.changes.chunk_by(Change::is_like) {
+            match &run[0] {
                 Change::Placed(first) => {
-                    let is_alike = |next: &&Change| {
-                        next.placement().is_some_and(|next| next.task.stage_id() == first.task.stage_id())
-                    };
-                    let rest = changes.peeking_take_while(is_alike).filter_map(Change::placement);
-                    self.jobs.start(first, rest, &self.cell, &mut self.machines, &mut self.tally);
+                    self.jobs.start(
+                        first.task.stage_id(),
+                        run,
+                        &self.cell,
+                        &mut self.machines,
+                        &mut self.tally,
+                    );
                     self.last_progress = now;
                 }
                 Change::Ended(ending) => {

@@ -1,8 +1,8 @@
 //! The unfinished jobs of a run: submitting them, starting their tasks on the machines, and booking their ends.
 
 use ohm_cellstate::{
-    Archive, Bytes, Cell, Input, Invalid, JobId, JobSpec, Name, NodeId, Parent, Placement, QueueId, Rejected,
-    SchedulerId, Span, StageIndex, Time,
+    Archive, Bytes, Cell, Change, Input, Invalid, JobId, JobSpec, Name, NodeId, Parent, Placement, QueueId,
+    Rejected, SchedulerId, Span, StageId, StageIndex, Time,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
@@ -136,22 +136,22 @@ impl<'a> Jobs<'a> {
         }
     }
 
-    /// The placements are all of one stage.
-    pub fn start<'p>(
+    /// `run` places tasks of this stage.
+    pub fn start(
         &mut self,
-        first: &'p Placement,
-        rest: impl Iterator<Item = &'p Placement>,
+        id: StageId,
+        run: &[Change],
         cell: &Cell,
         machines: &mut Machines,
         tally: &mut Tally,
     ) {
-        let (id, now) = (first.task.stage_id(), cell.now());
+        let now = cell.now();
         let job = self.live.get_mut(&id.job).expect("a job is live until it finishes");
         let stage = cell.state().stage(id).expect("a task has just been placed for it");
         tally.note_start(job, now);
         let work = &job.work[id.stage.index()];
-        let (mut tasks, mut waited) = (0, 0.0);
-        for Placement { attempt, task, charge, .. } in [first].into_iter().chain(rest) {
+        let (mut tasks, mut waited, opened) = (0, 0.0, stage.opened.filter(|_| stage.is_untroubled()));
+        for Placement { attempt, task, charge, .. } in run.iter().filter_map(Change::placement) {
             let transfer = match &work.inputs {
                 Inputs::None | Inputs::Unplaced(_) => Span::ZERO,
                 Inputs::Listed(inputs) => read_time(
@@ -178,7 +178,10 @@ impl<'a> Jobs<'a> {
                 Task { duration, profile: work.profile, transfer, time_limit },
                 now,
             );
-            (tasks, waited) = (tasks + 1, waited + (now - stage.ready_since(task.index)).0 as f64);
+            (tasks, waited) = (
+                tasks + 1,
+                waited + (now - opened.unwrap_or_else(|| stage.ready_since(task.index))).0 as f64,
+            );
         }
         machines.note_ends();
         tally.note_task_waits(job.scheduler, tasks, waited / 1e6);

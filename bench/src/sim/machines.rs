@@ -57,6 +57,8 @@ pub(super) struct Machines {
     running: Vec<Running>,
     /// An entry counts only while its attempt still ends at that time.
     ends: Agenda<SmallVec<[AttemptId; 1]>>,
+    /// Some attempt has had a time limit, been stopped or been given another end. Until then no entry needs checking.
+    has_exceptions: bool,
     /// The latest attempts to start, while they all end together. Most of a job's do, and share one entry.
     ending_together: (Time, Vec<AttemptId>),
 }
@@ -76,7 +78,7 @@ impl Machine {
 impl Machines {
     pub fn new() -> Self {
         let (machines, racks, running, ending_together) = Default::default();
-        Self { machines, racks, running, ends: Agenda::new(), ending_together }
+        Self { machines, racks, running, ends: Agenda::new(), has_exceptions: false, ending_together }
     }
 
     /// For the node that has just become the cell's last.
@@ -93,7 +95,7 @@ impl Machines {
 
     /// When a task next ends.
     pub fn next_due(&mut self) -> Time {
-        while let Some((due, attempts)) = self.ends.peek()
+        while let Some((due, attempts)) = self.ends.peek().filter(|_| self.has_exceptions)
             && !attempts.iter().any(|attempt| self.ends_at(*attempt, due))
         {
             self.ends.take_due(due);
@@ -114,6 +116,7 @@ impl Machines {
         let at_speed = |duration: Span| if slowness == 1.0 { duration } else { duration.times(slowness) };
         let finishes = task.duration.map_or(Time::NEVER, |duration| now + at_speed(duration) + task.transfer);
         let times_out = task.time_limit.map_or(Time::NEVER, |limit| now + limit);
+        self.has_exceptions |= task.time_limit.is_some();
         if attempt.slot() >= self.running.len() {
             self.running.resize(attempt.slot() + 1, Running::NONE);
         }
@@ -141,7 +144,7 @@ impl Machines {
     /// A task obeys at once, unless its node is down and does not hear.
     pub fn stop(&mut self, attempt: AttemptId, cell: &mut Cell) {
         if self.running[attempt.slot()].attempt == attempt {
-            self.running[attempt.slot()] = Running::NONE;
+            (self.running[attempt.slot()], self.has_exceptions) = (Running::NONE, true);
             cell.end(attempt, Exit::Stopped.into());
         }
     }
@@ -150,10 +153,10 @@ impl Machines {
     pub fn report(&mut self, cell: &mut Cell) {
         let now = cell.now();
         while let Some(mut attempts) = self.ends.take_due(now) {
-            attempts.retain(|attempt| self.ends_at(*attempt, now));
-            let has_finished = |attempt: &AttemptId| self.running[attempt.slot()].finishes == now;
-            if !attempts.iter().all(has_finished) {
-                let timed_out = attempts.iter().filter(|attempt| !has_finished(attempt));
+            if self.has_exceptions {
+                attempts.retain(|attempt| self.ends_at(*attempt, now));
+                let timed_out =
+                    attempts.iter().filter(|attempt| self.running[attempt.slot()].finishes != now);
                 timed_out.for_each(|attempt| cell.end(*attempt, Exit::TimedOut.into()));
             }
             cell.end_in_success(&attempts);
@@ -162,6 +165,7 @@ impl Machines {
 
     /// Its tasks stop, and the cell is not told.
     pub fn halt(&mut self, node: NodeId, cell: &Cell) {
+        self.has_exceptions = true;
         cell.state().attempts_on(node).for_each(|attempt| self.running[attempt.id.slot()] = Running::NONE);
     }
 
@@ -171,6 +175,7 @@ impl Machines {
         let before = Machine { ..*machine };
         machine.slowness[0] = 1.0 / speed.as_f64();
         let has_changed = machine.slowness != before.slowness;
+        self.has_exceptions |= has_changed;
         for attempt in cell.state().attempts_on(node).filter(|_| has_changed) {
             let running = self.running[attempt.id.slot()];
             if running.finishes != Time::NEVER {

@@ -60,7 +60,7 @@ impl Thread {
 
     pub fn catch_up(&mut self, cell: &Cell) {
         self.news = News::default();
-        self.scheduler.catch_up(self.scheduler.fetch(cell));
+        self.scheduler.catch_up_with(cell);
     }
 
     /// Passes up a round in which it would have nothing to place.

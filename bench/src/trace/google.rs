@@ -99,25 +99,20 @@ fn amounts(row: &Row<'_>, cpu: usize) -> Result<Option<Amounts>> {
 }
 
 pub(super) fn read_machines(source: &mut Source, loader: &mut Loader) -> Result<()> {
-    MACHINES.read(
-        source,
-        |_| {},
-        |row| {
-            let (at, name) =
-                (time(row)?.unwrap_or(Time::NEVER), Name::from(row.whole::<u64>(1)?.to_string()));
-            let capacity = amounts(row, 4)?.filter(|capacity| capacity.cpu.0 > 0);
-            match (row.whole(2)?, capacity.map(|capacity| NodeSpec::new(&name, capacity))) {
-                (3u8.., _) => return Err(row.fault(2, "0, 1 or 2")),
-                (1, _) => loader.event(at, name, Action::Down),
-                (_, None) => loader.skip("the machine's capacity is empty", row.place)?,
-                (_, Some(spec)) if at == OPENS && !loader.node_names.contains(&name) => {
-                    loader.node(spec, row.place)?
-                }
-                (_, Some(spec)) => loader.event(at, name, Action::Join(Box::new(spec))),
+    MACHINES.read(source, |row| {
+        let (at, name) = (time(row)?.unwrap_or(Time::NEVER), Name::from(row.whole::<u64>(1)?.to_string()));
+        let capacity = amounts(row, 4)?.filter(|capacity| capacity.cpu.0 > 0);
+        match (row.whole(2)?, capacity.map(|capacity| NodeSpec::new(&name, capacity))) {
+            (3u8.., _) => return Err(row.fault(2, "0, 1 or 2")),
+            (1, _) => loader.event(at, name, Action::Down),
+            (_, None) => loader.skip("the machine's capacity is empty", row.place)?,
+            (_, Some(spec)) if at == OPENS && !loader.node_names.contains(&name) => {
+                loader.node(spec, row.place)?
             }
-            Ok(())
-        },
-    )
+            (_, Some(spec)) => loader.event(at, name, Action::Join(Box::new(spec))),
+        }
+        Ok(())
+    })
 }
 
 /// The job, and when its tasks were submitted.
@@ -146,41 +141,35 @@ struct Submission {
 }
 
 pub(super) fn read_tasks(source: &mut Source, loader: &mut Loader) -> Result<()> {
-    TASKS.read(
-        source,
-        |_| {},
-        |row| {
-            let (task, event, demand) = ((row.whole(2)?, row.whole(3)?), row.whole(5)?, amounts(row, 9)?);
-            let Some(now) = time(row)? else { return Ok(()) };
-            if now < loader.google.latest {
-                return Err(row
-                    .place
-                    .fault("is earlier than the event before it; the parts must come in order"));
+    TASKS.read(source, |row| {
+        let (task, event, demand) = ((row.whole(2)?, row.whole(3)?), row.whole(5)?, amounts(row, 9)?);
+        let Some(now) = time(row)? else { return Ok(()) };
+        if now < loader.google.latest {
+            return Err(row.place.fault("is earlier than the event before it; the parts must come in order"));
+        }
+        loader.google.latest = now;
+        match (event, loader.google.tasks.get_mut(&task)) {
+            (0u8, _) => {
+                end_run(loader, task, now)?;
+                submit(loader, task, now, demand, row)?;
             }
-            loader.google.latest = now;
-            match (event, loader.google.tasks.get_mut(&task)) {
-                (0u8, _) => {
-                    end_run(loader, task, now)?;
-                    submit(loader, task, now, demand, row)?;
+            (1, Some(run)) => run.scheduled = Some(now),
+            (1, None) => {
+                submit(loader, task, now, demand, row)?;
+                if let Some(run) = loader.google.tasks.get_mut(&task) {
+                    run.scheduled = Some(now);
+                    loader.adjust(
+                        "the task has no usable submission, and arrives when it was scheduled",
+                        row.place,
+                    );
                 }
-                (1, Some(run)) => run.scheduled = Some(now),
-                (1, None) => {
-                    submit(loader, task, now, demand, row)?;
-                    if let Some(run) = loader.google.tasks.get_mut(&task) {
-                        run.scheduled = Some(now);
-                        loader.adjust(
-                            "the task has no usable submission, and arrives when it was scheduled",
-                            row.place,
-                        );
-                    }
-                }
-                (2..=6, _) => end_run(loader, task, now)?,
-                (7 | 8, _) => {}
-                _ => return Err(row.fault(5, "a number from 0 to 8")),
             }
-            Ok(())
-        },
-    )
+            (2..=6, _) => end_run(loader, task, now)?,
+            (7 | 8, _) => {}
+            _ => return Err(row.fault(5, "a number from 0 to 8")),
+        }
+        Ok(())
+    })
 }
 
 fn submit(

@@ -31,48 +31,39 @@ fn amounts(row: &Row<'_>, gpu: Milli) -> Result<Amounts> {
 }
 
 pub(super) fn read_pods(source: &mut Source, loader: &mut Loader) -> Result<()> {
-    PODS.read(
-        source,
-        |_| {},
-        |row| {
-            let gpu = Milli(i64::from(row.whole::<u16>(3)?) * i64::from(row.whole::<u16>(4)?));
-            let mut shape = Shape::from(amounts(row, gpu)?);
-            if !row.text(5).is_empty() {
-                shape
-                    .selector
-                    .push((NodeSpec::GPU_MODEL.into(), row.text(5).split('|').map(Into::into).collect()));
+    PODS.read(source, |row| {
+        let gpu = Milli(i64::from(row.whole::<u16>(3)?) * i64::from(row.whole::<u16>(4)?));
+        let mut shape = Shape::from(amounts(row, gpu)?);
+        if !row.text(5).is_empty() {
+            shape
+                .selector
+                .push((NodeSpec::GPU_MODEL.into(), row.text(5).split('|').map(Into::into).collect()));
+        }
+        match (row.time(6)?, row.optional(7, Row::time)?, row.optional(8, Row::time)?) {
+            (_, _, None) => {
+                loader.skip("the pod was never scheduled, so its duration is unknown", row.place)?
             }
-            match (row.time(6)?, row.optional(7, Row::time)?, row.optional(8, Row::time)?) {
-                (_, _, None) => {
-                    loader.skip("the pod was never scheduled, so its duration is unknown", row.place)?
-                }
-                (created, _, Some(scheduled)) if scheduled < created => {
-                    return Err(row.fault(8, "a time after its creation"));
-                }
-                (created, Some(deleted), Some(scheduled)) if deleted >= scheduled => {
-                    let job =
-                        Arrival::new(created, StageSpec::new(1, shape), Durations::Same(deleted - scheduled));
-                    loader.job(Arrival { name: Some(row.text(0).into()), ..job }, row.place)?;
-                }
-                _ => loader.skip("the pod was not deleted after it was scheduled", row.place)?,
+            (created, _, Some(scheduled)) if scheduled < created => {
+                return Err(row.fault(8, "a time after its creation"));
             }
-            Ok(())
-        },
-    )
+            (created, Some(deleted), Some(scheduled)) if deleted >= scheduled => {
+                let job =
+                    Arrival::new(created, StageSpec::new(1, shape), Durations::Same(deleted - scheduled));
+                loader.job(Arrival { name: Some(row.text(0).into()), ..job }, row.place)?;
+            }
+            _ => loader.skip("the pod was not deleted after it was scheduled", row.place)?,
+        }
+        Ok(())
+    })
 }
 
 pub(super) fn read_nodes(source: &mut Source, loader: &mut Loader) -> Result<()> {
-    NODES.read(
-        source,
-        |_| {},
-        |row| {
-            let mut node =
-                NodeSpec::new(row.text(0), amounts(row, Milli::whole(row.whole::<u16>(3)?.into()))?);
-            if !row.text(4).is_empty() {
-                node.labels.insert(NodeSpec::GPU_MODEL.into(), row.text(4).into());
-            }
-            node.validate().map_err(|fault| fault.within(row.place))?;
-            loader.node(node, row.place)
-        },
-    )
+    NODES.read(source, |row| {
+        let mut node = NodeSpec::new(row.text(0), amounts(row, Milli::whole(row.whole::<u16>(3)?.into()))?);
+        if !row.text(4).is_empty() {
+            node.labels.insert(NodeSpec::GPU_MODEL.into(), row.text(4).into());
+        }
+        node.validate().map_err(|fault| fault.within(row.place))?;
+        loader.node(node, row.place)
+    })
 }

@@ -53,7 +53,7 @@ pub(super) fn read(source: &mut Source, loader: &mut Loader) -> Result<()> {
             _ => {}
         }
     };
-    COLUMNS.read(source, header, |row| read_job(row, loader))?;
+    COLUMNS.read_with_comments(source, header, |row| read_job(row, loader))?;
     if loader.contents.nodes.is_empty() {
         for number in 0..processors.or(nodes).unwrap_or(0).min(MAX_NODES + 1) {
             loader.node(NodeSpec::new(&format!("n-{number}"), one_cpu().demand), &source.place)?;

@@ -34,22 +34,18 @@ pub(super) fn read(source: &mut Source, loader: &mut Loader) -> Result<()> {
         let inputs = inputs(Bytes((bytes / tasks) as i64));
         (spec, Work { inputs, ..Durations::Same(duration).into() })
     };
-    COLUMNS.read(
-        source,
-        |_| {},
-        |row| {
-            if ["total", "totals", "sum"].contains(&row.text(0).to_lowercase().trim_end_matches(':')) {
-                return loader.skip("it is a row of totals", row.place);
-            }
-            let (at, _gap) = (row.time(1)?, row.span(2)?);
-            let (input, shuffle, _output) = (row.whole(3)?, row.whole(4)?, row.whole::<u64>(5)?);
-            let (maps, work) = stage("map", input, MAP, Inputs::Unplaced);
-            let mut job = Arrival { name: Some(row.text(0).into()), ..Arrival::new(at, maps, work) };
-            if shuffle > 0 {
-                let (reduces, work) = stage("reduce", shuffle, REDUCE, Inputs::Shuffled);
-                job.stages.push((StageSpec { after: vec![StageIndex(0)], ..reduces }, work));
-            }
-            loader.job(job, row.place)
-        },
-    )
+    COLUMNS.read(source, |row| {
+        if ["total", "totals", "sum"].contains(&row.text(0).to_lowercase().trim_end_matches(':')) {
+            return loader.skip("it is a row of totals", row.place);
+        }
+        let (at, _gap) = (row.time(1)?, row.span(2)?);
+        let (input, shuffle, _output) = (row.whole(3)?, row.whole(4)?, row.whole::<u64>(5)?);
+        let (maps, work) = stage("map", input, MAP, Inputs::Unplaced);
+        let mut job = Arrival { name: Some(row.text(0).into()), ..Arrival::new(at, maps, work) };
+        if shuffle > 0 {
+            let (reduces, work) = stage("reduce", shuffle, REDUCE, Inputs::Shuffled);
+            job.stages.push((StageSpec { after: vec![StageIndex(0)], ..reduces }, work));
+        }
+        loader.job(job, row.place)
+    })
 }

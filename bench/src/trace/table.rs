@@ -40,8 +40,12 @@ pub(super) struct Row<'a> {
 }
 
 impl Columns {
+    pub fn read(&self, source: &mut Source, record: impl FnMut(&Row<'_>) -> Result<()>) -> Result<()> {
+        self.read_with_comments(source, |_| {}, record)
+    }
+
     /// Calls `record` for each row and `comment` for each line that starts with `;` or `#`.
-    pub fn read(
+    pub fn read_with_comments(
         &self,
         source: &mut Source,
         mut comment: impl FnMut(&str),

@@ -48,3 +48,35 @@ fn a_partition_lends_nothing() {
     assert_eq!(flow("architecture=partitioned"), 202.0);
     assert_eq!(flow("architecture=partitioned scheduler.quick.partition=3"), 102.0);
 }
+
+#[test]
+fn a_scheduler_fifty_times_slower_gets_its_half_and_lends_what_it_cannot_use() {
+    let jobs = ["fast", "slow"]
+        .map(|queue| format!("{{ queue = '{queue}', count = 200, duration = 10 }},").repeat(150));
+    let scenario = format!(
+        r#"until = 600
+        node = [{{ count = 100, cpu = 4 }}]
+        scheduler = [
+            {{ name = "fast", policy = "fifo", queues = ["fast"], think_job = 0.1 }},
+            {{ name = "slow", policy = "fifo", queues = ["slow"], think_job = 5 }},
+        ]
+        job = [{}]"#,
+        jobs.concat()
+    );
+    for (settings, cpus_each, expected) in [
+        ("", 1, [50, 50]),
+        ("job.slow.cpu=4", 4, [50, 50]),
+        ("job.slow.cpu=64", 64, [100, 0]),
+        ("scheduler.slow.think_job=1d", 1, [100, 0]),
+        ("scheduler.avoid_conflicts=false", 1, [100, 0]),
+    ] {
+        let result = run(&scenario, settings, 1);
+        let [fast, slow] = ["fast", "slow"].map(|name| scheduler(&result, name).placements);
+        // 60 turns of 400 CPUs.
+        let percent = [fast / 240, slow * cpus_each / 240];
+        assert!(
+            percent.iter().zip(expected).all(|(own, expected)| own.abs_diff(expected) <= 2),
+            "{settings}: {percent:?}"
+        );
+    }
+}

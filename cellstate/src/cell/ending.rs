@@ -66,16 +66,16 @@ impl Cell {
         let is_plain = |attempt: &&Attempt| {
             attempt.task.stage_id() == stage && attempt.stop.is_none() && !attempt.is_queued
         };
-        let live = attempts.iter().map_while(|id| self.state.attempt(*id).filter(is_plain));
-        for (&Attempt { id, task, charge, scheduler, .. }, next) in live.clone().zip(live.skip(1)) {
-            // In order, so that none is ended twice.
-            if next.id <= id {
-                break;
-            }
-            self.slots.give_back(id, scheduler);
-            let (outcome, fate, account) = (Outcome::Succeeded, Fate::Succeeded, job.account);
-            self.unsealed.push(Change::Ended(Ending {
-                attempt: id,
+        // In order, so that none is ended twice.
+        let is_followed =
+            |pair: &&[AttemptId]| pair[0] < pair[1] && self.state.attempt(pair[1]).filter(is_plain).is_some();
+        let count = if is_plain(&first) { attempts.windows(2).take_while(is_followed).count() } else { 0 };
+        let (outcome, fate, account) = (Outcome::Succeeded, Fate::Succeeded, job.account);
+        self.unsealed.extend(attempts[..count].iter().map(|id| {
+            let Attempt { task, charge, scheduler, .. } = *self.state.attempts.at(id.slot() as u32);
+            self.slots.give_back(*id, scheduler);
+            Change::Ended(Ending {
+                attempt: *id,
                 task,
                 charge,
                 account,
@@ -83,8 +83,8 @@ impl Cell {
                 outcome,
                 fate,
                 report: None,
-            }));
-        }
+            })
+        }));
         let run = &self.unsealed[earlier..];
         if !run.is_empty() {
             self.state.apply(run);

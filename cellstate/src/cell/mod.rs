@@ -200,7 +200,13 @@ impl Cell {
     }
 
     /// Hands out freed room, and appends all changes since the last call to the log as one batch.
+    #[inline]
     pub fn seal(&mut self) -> (Option<Arc<Batch>>, News) {
+        let is_idle = self.unsealed.is_empty() && self.hold_terms.is_empty() && self.paces.is_empty();
+        if is_idle { (None, std::mem::take(&mut self.news)) } else { self.seal_changes() }
+    }
+
+    fn seal_changes(&mut self) -> (Option<Arc<Batch>>, News) {
         let mut freed = std::mem::take(&mut self.freed);
         if self.hands_out_room() {
             freed.sort_unstable();
@@ -221,7 +227,7 @@ impl Cell {
     }
 
     /// The batches that bring a replica up to date. If the log has dropped some, it needs a new copy.
-    pub fn changes_since(&self, version: Version) -> Option<Vec<Arc<Batch>>> {
+    pub fn changes_since(&self, version: Version) -> Option<impl Iterator<Item = &Arc<Batch>>> {
         self.log.since(version)
     }
 

@@ -184,13 +184,16 @@ impl Room {
     /// The tests whose answers depend on the shape and the node alone.
     #[inline(always)]
     pub fn fits(&self, id: ShapeId, node: NodeId) -> Result<(), Refusal> {
-        let shape = self.shape(id);
-        let is_plain = shape.max_per_node.is_none() && !self.is_choosy(id);
-        if is_plain && self.columns.has_room(&shape.demand, node) {
+        if self.is_only_about_room(id) && self.columns.has_room(&self.shape(id).demand, node) {
             Ok(())
         } else {
             self.fits_or_why_not(id, node)
         }
+    }
+
+    #[inline(always)]
+    fn is_only_about_room(&self, id: ShapeId) -> bool {
+        self.shape(id).max_per_node.is_none() && !self.is_choosy(id)
     }
 
     fn fits_or_why_not(&self, id: ShapeId, node: NodeId) -> Result<(), Refusal> {
@@ -272,7 +275,18 @@ impl Room {
     /// [`Room::admits`] for a search, which tries many nodes and has no use for the reasons.
     #[inline(always)]
     pub fn admit(&self, ask: &Ask, node: NodeId) -> Option<Charge> {
-        self.columns.has_room(&self.shape(ask.shape).demand, node).then(|| self.admits(ask, node).ok())?
+        if !self.columns.has_room(&self.shape(ask.shape).demand, node) {
+            None
+        } else if self.is_only_about_room(ask.shape) && self.holds.is_empty() && self.rule.is_none() {
+            Some(self.charge_for(ask.shape, node))
+        } else {
+            self.admits_among_others(ask, node)
+        }
+    }
+
+    #[inline(never)]
+    fn admits_among_others(&self, ask: &Ask, node: NodeId) -> Option<Charge> {
+        self.admits(ask, node).ok()
     }
 
     /// The holds that a task must leave room for.

@@ -255,7 +255,6 @@ fn a_replica_has_all_the_room_but_only_its_own_jobs() {
     f.cell
         .changes_since(replica.state().version())
         .unwrap()
-        .iter()
         .for_each(|batch| replica.catch_up(batch, |_| {}));
     assert_eq!(Vec::from_iter(replica.state().jobs().map(|job| job.id)), [own]);
     assert_eq!(replica.state().room().used(NodeId(0)), amounts("cpu=6"));
@@ -273,5 +272,5 @@ fn the_log_is_bounded_and_says_when_it_has_dropped_changes() {
         }
     }
     assert!(f.cell.changes_since(early).is_none());
-    assert_eq!(f.cell.changes_since(f.state().version()), Some(Vec::new()));
+    assert_eq!(f.cell.changes_since(f.state().version()).map(Iterator::count), Some(0));
 }

@@ -65,14 +65,14 @@ impl Driver {
 
     pub fn decide(&mut self, scheduler: usize) -> Proposal {
         let scheduler = &mut self.schedulers[scheduler];
-        scheduler.catch_up(scheduler.fetch(&self.fixture.cell));
+        scheduler.catch_up_with(&self.fixture.cell);
         scheduler.decide(self.fixture.cell.now())
     }
 
     pub fn finish_round(&mut self, scheduler: usize, proposal: &Proposal) {
         let receipt = self.fixture.step(|cell| cell.commit(proposal));
         let scheduler = &mut self.schedulers[scheduler];
-        scheduler.catch_up(scheduler.fetch(&self.fixture.cell));
+        scheduler.catch_up_with(&self.fixture.cell);
         scheduler.hear(proposal, &receipt, self.fixture.cell.now());
         let claiming =
             proposal.transactions.iter().zip(&receipt.verdicts).filter(|(made, _)| !made.claims.is_empty());
