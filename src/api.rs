@@ -241,14 +241,23 @@ pub struct QueueView {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct QueueLoad {
     pub used: Resources,
-    /// Its dominant share of the cell.
-    pub share_percent: f64,
+    /// Of the cell, in the resource that it uses most of.
+    pub used_percent: f64,
+    /// What it uses and what is ready to start, in the resource that it wants most of, and what it is due of that one.
+    pub demand_percent: f64,
+    pub fair_share_percent: f64,
     pub jobs: u64,
     pub running: u64,
     pub pending: u64,
 }
 
-/// The counts are since it started, with the server.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Reloaded {
+    pub file: std::path::PathBuf,
+    pub warnings: Vec<String>,
+}
+
+/// The counts are since it started, with the server or at a reload.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SchedulerView {
     pub name: Name,

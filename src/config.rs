@@ -1,6 +1,6 @@
 //! The server's configuration file.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use ohm_cellstate::{Invalid, QueueSpec, Span, Terms};
 use ohm_schedulers::{Lineup, SchedulerSpec};
@@ -13,6 +13,8 @@ pub struct Config {
     pub lineup: Lineup,
     pub terms: Terms,
     pub history: Retention,
+    /// Where it was read from, for a reload.
+    pub file: Option<PathBuf>,
 }
 
 #[derive(Default, Deserialize)]
@@ -45,7 +47,8 @@ impl Config {
     pub const OWN_KEYS: [&str; 4] = ["lost_after", "kill_grace", "history", "scheduler"];
 
     pub fn load(path: Option<&Path>) -> Result<Self, Invalid> {
-        path.map_or_else(|| Self::validate(ConfigFile::default()), |path| Self::parse(&Document::read(path)?))
+        let Some(path) = path else { return Self::validate(ConfigFile::default()) };
+        Ok(Self { file: Some(path.into()), ..Self::parse(&Document::read(path)?)? })
     }
 
     pub fn parse(document: &Document) -> Result<Self, Invalid> {
@@ -54,6 +57,11 @@ impl Config {
 
     fn validate(file: ConfigFile) -> Result<Self, Invalid> {
         let terms = Terms::new(file.lost_after, file.kill_grace)?;
-        Ok(Self { lineup: Lineup::new(file.scheduler, file.queue)?, terms, history: file.history })
+        Ok(Self {
+            lineup: Lineup::new(file.scheduler, file.queue)?,
+            terms,
+            history: file.history,
+            file: None,
+        })
     }
 }

@@ -5,7 +5,15 @@ use crate::{JobId, Name, NodeState, QueueId, Resource};
 #[derive(Clone, Debug, PartialEq, Eq, strum::EnumDiscriminants)]
 #[strum_discriminants(
     name(RefusalKind),
-    derive(PartialOrd, Ord, Hash, strum::IntoStaticStr, serde::Serialize, serde::Deserialize),
+    derive(
+        PartialOrd,
+        Ord,
+        Hash,
+        strum::IntoStaticStr,
+        strum::VariantArray,
+        serde::Serialize,
+        serde::Deserialize
+    ),
     strum(serialize_all = "snake_case"),
     serde(rename_all = "snake_case")
 )]

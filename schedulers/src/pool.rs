@@ -82,14 +82,19 @@ struct Mailbox {
 
 struct Guarded {
     cell: Cell,
-    mailboxes: Vec<Mailbox>,
+    /// With a gap where a worker has gone.
+    mailboxes: Vec<Option<Mailbox>>,
 }
 
 impl Guarded {
+    fn mailbox(&mut self, at: usize) -> &mut Mailbox {
+        self.mailboxes[at].as_mut().expect("it lasts as long as its worker")
+    }
+
     fn fetch(&mut self, mailbox: usize, scheduler: &Scheduler) -> Update {
         let update = scheduler.fetch(&self.cell);
-        self.mailboxes[mailbox].fetched = self.cell.state().version();
-        let oldest = self.mailboxes.iter().map(|mailbox| mailbox.fetched).min();
+        self.mailbox(mailbox).fetched = self.cell.state().version();
+        let oldest = self.mailboxes.iter().flatten().map(|mailbox| mailbox.fetched).min();
         self.cell.drop_changes_before(oldest.unwrap_or_default());
         update
     }
@@ -125,7 +130,7 @@ impl SharedCell {
 
     /// Whether some thread is awake, and so may be about to commit.
     pub fn is_deciding(&self) -> bool {
-        self.locked(|guarded| guarded.mailboxes.iter().any(|mailbox| mailbox.sleeps.is_none()))
+        self.locked(|guarded| guarded.mailboxes.iter().flatten().any(|mailbox| mailbox.sleeps.is_none()))
     }
 
     fn locked<R>(&self, section: impl FnOnce(&mut Guarded) -> R) -> R {
@@ -155,7 +160,7 @@ impl SharedCell {
     fn publish(&self, guarded: &mut Guarded) {
         let (batch, news) = guarded.cell.seal();
         batch.iter().for_each(|batch| self.observer.sealed(batch));
-        for mailbox in &mut guarded.mailboxes {
+        for mailbox in guarded.mailboxes.iter_mut().flatten() {
             mailbox.news.merge(news);
             let is_far_behind = guarded.cell.state().version().since(mailbox.fetched) > CHANGES_SLEPT_THROUGH;
             if mailbox
@@ -193,13 +198,13 @@ impl Worker {
         let (scheduler, mailbox) = shared.locked(|guarded| {
             let scheduler = build(&guarded.cell);
             let id = scheduler.seating().id.scheduler;
-            guarded.mailboxes.push(Mailbox {
+            guarded.mailboxes.push(Some(Mailbox {
                 scheduler: id,
                 calls: sender,
                 news: News::default(),
                 fetched: guarded.cell.state().version(),
                 sleeps: None,
-            });
+            }));
             (scheduler, guarded.mailboxes.len() - 1)
         });
         Self { scheduler, shared: shared.clone(), mailbox, calls, is_behind: false }
@@ -220,7 +225,7 @@ impl Worker {
         let began = shared.clock.now();
         if std::mem::take(&mut self.is_behind) {
             let update = shared.locked(|guarded| {
-                let mailbox = &mut guarded.mailboxes[self.mailbox];
+                let mailbox = guarded.mailbox(self.mailbox);
                 (mailbox.news, mailbox.sleeps) = (News::default(), None);
                 guarded.fetch(self.mailbox, scheduler)
             });
@@ -232,7 +237,7 @@ impl Worker {
             let receipt = guarded.cell.commit(&proposal);
             shared.publish(guarded);
             // Judged and marked under the lock, so room that is freed just now cannot go unnoticed.
-            let mailbox = &mut guarded.mailboxes[self.mailbox];
+            let mailbox = guarded.mailbox(self.mailbox);
             let has_news =
                 std::mem::take(&mut mailbox.news).concerns(mailbox.scheduler, scheduler.is_waiting());
             let sleeps = proposal.transactions.is_empty() && !has_news;
@@ -284,6 +289,14 @@ impl Worker {
     }
 }
 
+impl Drop for Worker {
+    fn drop(&mut self) {
+        let mailboxes = &mut self.shared.lock().mailboxes;
+        mailboxes[self.mailbox] = None;
+        while mailboxes.pop_if(|last| last.is_none()).is_some() {}
+    }
+}
+
 /// The running scheduler threads. Dropping it stops them.
 pub struct Pool {
     threads: Vec<(Seating, Sender<Call>, Option<JoinHandle<()>>)>,
@@ -300,7 +313,7 @@ impl Pool {
         let mut pool = Self { threads: Vec::new() };
         for worker in workers {
             let seating = worker.scheduler.seating().clone();
-            let calls = worker.shared.locked(|guarded| guarded.mailboxes[worker.mailbox].calls.clone());
+            let calls = worker.shared.locked(|guarded| guarded.mailbox(worker.mailbox).calls.clone());
             let name = format!("{}-{}", seating.spec.name, seating.id.thread);
             let thread = std::thread::Builder::new().name(name).spawn(|| worker.run())?;
             pool.threads.push((seating, calls, Some(thread)));

@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::client::Client;
 use super::jobs::tally;
 use super::output::{Output, between, counted, note, or_dash, plain, seconds, table};
-use crate::api::{ConflictView, JobView, NodeAction, NodeView, QueueView, SchedulerView};
+use crate::api::{ConflictView, JobView, NodeAction, NodeView, QueueView, Reloaded, SchedulerView};
 use crate::flags::one_of;
 
 #[derive(Default, Serialize, clap::Args)]
@@ -124,22 +124,49 @@ pub async fn queues(client: &Client, output: Output) -> Result<()> {
     let row = |queue: &QueueView| {
         let load = queue.load.clone().unwrap_or_default();
         [
-            format!("{}{}", queue.name, if queue.stopped { " (stopped)" } else { "" }),
+            format!("{}{}", indented(&queue.name), if queue.stopped { " (stopped)" } else { "" }),
             or_dash(queue.scheduler.as_ref()),
             queue.weight.to_string(),
             bound(queue.guarantee_percent, &queue.guarantee),
             bound(queue.limit_percent, &queue.limit),
-            format!("{:.1}%", load.share_percent),
+            format!("{:.1}%", load.fair_share_percent),
+            format!("{:.1}%", load.used_percent),
+            format!("{:.1}%", load.demand_percent),
             load.jobs.to_string(),
             load.running.to_string(),
             load.pending.to_string(),
         ]
     };
-    let headings =
-        ["QUEUE", "SCHEDULER", ">WEIGHT", ">GUARANTEE", ">LIMIT", ">SHARE", ">JOBS", ">RUNNING", ">PENDING"];
+    let headings = [
+        "QUEUE",
+        "SCHEDULER",
+        ">WEIGHT",
+        ">GUARANTEE",
+        ">LIMIT",
+        ">SHARE",
+        ">USE",
+        ">DEMAND",
+        ">JOBS",
+        ">RUNNING",
+        ">PENDING",
+    ];
     output.print(&client.get(&["queues"]).await?, |queues: &Vec<QueueView>| {
-        table(headings, queues.iter().map(row))
+        let mut tree: Vec<_> = queues.iter().collect();
+        // By name, `a-b` would come between `a` and its children.
+        tree.sort_by(|a, b| a.name.split('.').cmp(b.name.split('.')));
+        table(headings, tree.into_iter().map(row))
     })
+}
+
+fn indented(path: &str) -> String {
+    let (parents, name) = path.rsplit_once('.').unwrap_or(("", path));
+    "  ".repeat(parents.split_terminator('.').count()) + name
+}
+
+pub async fn reload(client: &Client, output: Output) -> Result<()> {
+    let reloaded: Reloaded = client.post(&["reload"]).await?;
+    reloaded.warnings.iter().for_each(|warning| note(format_args!("ohm: {warning}")));
+    output.print(&reloaded, |reloaded| plain(format_args!("{} is in force", reloaded.file.display())))
 }
 
 pub async fn schedulers(client: &Client, output: Output) -> Result<()> {

@@ -102,7 +102,7 @@ enum Command {
     Jobs(lists::JobFilter),
     /// List nodes
     Nodes,
-    /// List queues
+    /// Show the queue tree, with what each queue is due, uses and wants
     Queues,
     /// List schedulers, with what they have done since the server started
     Schedulers,
@@ -116,6 +116,8 @@ enum Command {
     Node(NodeCommand),
     /// Run the server, with an agent for this machine
     Serve(serve::ServeArgs),
+    /// Make the server read its configuration again; a bad file leaves the old one in force
+    Reload,
     /// Run a node
     Agent(serve::AgentArgs),
     /// Validate a configuration, a job file or a scenario
@@ -235,6 +237,7 @@ async fn execute(command: Command, output: Output) -> Result<ExitCode> {
             lists::act_on_nodes(&client()?, &nodes.names, action, force, output).await
         }
         Command::Serve(args) => serve::serve(args, output).await,
+        Command::Reload => lists::reload(&client()?, output).await,
         Command::Agent(args) => serve::agent(args, output).await,
         Command::Check { file } => check::check(&file, output),
         Command::Export { since } => export::export(&client()?, since, output).await,

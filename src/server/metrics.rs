@@ -1,14 +1,16 @@
 //! Prometheus metrics. No label holds a job, a task or a node, so the number of series does not grow with them.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use arc_swap::ArcSwap;
 use ohm_cellstate::{
-    Change, Layout, Name, NodeState, Outcome, RefusalKind, SchedulerId, Span, Start, State,
-    TransactionResult, WorkState,
+    Change, Name, NodeState, Outcome, RefusalKind, SchedulerId, Span, Start, State, TransactionResult,
+    WorkState,
 };
 use ohm_schedulers::pool::RoundReport;
-use ohm_schedulers::{Incidents, Lineup, SchedulerSpec};
+use ohm_schedulers::{Incidents, Seating};
 use parking_lot::Mutex;
 use prometheus::core::Collector;
 use prometheus::{
@@ -25,8 +27,8 @@ use crate::api::SchedulerView;
 
 pub struct Metrics {
     registry: Registry,
-    started: jiff::Timestamp,
-    schedulers: Vec<(SchedulerId, PerScheduler)>,
+    schedulers: ArcSwap<Vec<(Seating, Arc<PerScheduler>)>>,
+    families: Families,
     lost_claims: IntCounterVec,
     attempts_ended: IntCounterVec,
     jobs_finished: IntCounterVec,
@@ -34,8 +36,17 @@ pub struct Metrics {
     pub conflicts: Mutex<Conflicts>,
 }
 
+/// Those whose series are by scheduler.
+struct Families {
+    placements: IntCounterVec,
+    transactions: IntCounterVec,
+    incidents: IntCounterVec,
+    busy: CounterVec,
+    waits: HistogramVec,
+}
+
 struct PerScheduler {
-    spec: SchedulerSpec,
+    started: jiff::Timestamp,
     placements: IntCounter,
     /// In the order of [`TransactionResult`].
     transactions: Vec<IntCounter>,
@@ -88,7 +99,7 @@ fn register<C: Collector + Clone + 'static>(
 }
 
 impl Metrics {
-    pub fn new(lineup: &Lineup, layout: &Layout) -> Result<Self> {
+    pub fn new(seatings: &[Seating]) -> Result<Self> {
         let registry = Registry::new();
         let counter =
             |name, help, labels| register(&registry, IntCounterVec::new(Opts::new(name, help), labels));
@@ -122,23 +133,9 @@ impl Metrics {
         )?;
         let syncs = HistogramOpts::new("ohm_sync_seconds", "How long each group commit took.");
 
-        let per_scheduler = |spec: &SchedulerSpec| {
-            let name = &*spec.name;
-            let result = |result| transactions.with_label_values(&[name, <&str>::from(result)]);
-            let metrics = PerScheduler {
-                spec: spec.clone(),
-                placements: placements.with_label_values(&[name]),
-                transactions: TransactionResult::VARIANTS.iter().map(result).collect(),
-                incidents: INCIDENTS.map(|kind| incidents.with_label_values(&[name, kind])),
-                think: Mutex::default(),
-                busy: busy.with_label_values(&[name]),
-                waits: waits.with_label_values(&[name]),
-                longest_wait: Mutex::default(),
-            };
-            Some((layout.scheduler_id(name)?, metrics))
-        };
         let metrics = Self {
-            schedulers: lineup.schedulers().iter().filter_map(per_scheduler).collect(),
+            schedulers: ArcSwap::default(),
+            families: Families { placements, transactions, incidents, busy, waits },
             lost_claims: counter(
                 "ohm_lost_claims_total",
                 "Claims that missed their first choice, by reason.",
@@ -159,7 +156,6 @@ impl Metrics {
                 Histogram::with_opts(syncs.buckets(exponential_buckets(0.0001, 3.0, 11)?)),
             )?,
             conflicts: Mutex::default(),
-            started: jiff::Timestamp::now(),
             registry,
         };
         Outcome::VARIANTS
@@ -167,12 +163,64 @@ impl Metrics {
             .for_each(|outcome| _ = metrics.attempts_ended.with_label_values(&[<&str>::from(outcome)]));
         let final_states = WorkState::VARIANTS.iter().filter(|state| state.is_final());
         final_states.for_each(|state| _ = metrics.jobs_finished.with_label_values(&[<&str>::from(state)]));
+        metrics.seat(seatings);
         Ok(metrics)
     }
 
-    /// `None` for one that placed a task before a restart and is no longer configured.
-    fn scheduler(&self, id: SchedulerId) -> Option<&PerScheduler> {
-        self.schedulers.iter().find(|(own, _)| *own == id).map(|(_, metrics)| metrics)
+    /// A scheduler that keeps its name keeps its counts, and one that is gone takes its series with it.
+    pub fn seat(&self, seatings: &[Seating]) {
+        let old = self.schedulers.load_full();
+        let entry = |seating: &Seating| {
+            let kept = old.iter().find(|(old, _)| old.spec.name == seating.spec.name);
+            (
+                seating.clone(),
+                kept.map_or_else(|| Arc::new(self.open_series(&seating.spec.name)), |(_, kept)| kept.clone()),
+            )
+        };
+        self.schedulers
+            .store(Arc::new(seatings.iter().filter(|seating| seating.id.thread == 0).map(entry).collect()));
+        let gone = old
+            .iter()
+            .map(|(old, _)| &old.spec.name)
+            .filter(|name| seatings.iter().all(|new| new.spec.name != **name));
+        gone.for_each(|name| self.close_series(name));
+    }
+
+    fn open_series(&self, name: &str) -> PerScheduler {
+        let Families { placements, transactions, incidents, busy, waits } = &self.families;
+        let result = |result| transactions.with_label_values(&[name, <&str>::from(result)]);
+        PerScheduler {
+            started: jiff::Timestamp::now(),
+            placements: placements.with_label_values(&[name]),
+            transactions: TransactionResult::VARIANTS.iter().map(result).collect(),
+            incidents: INCIDENTS.map(|kind| incidents.with_label_values(&[name, kind])),
+            think: Mutex::default(),
+            busy: busy.with_label_values(&[name]),
+            waits: waits.with_label_values(&[name]),
+            longest_wait: Mutex::default(),
+        }
+    }
+
+    fn close_series(&self, name: &str) {
+        let Families { placements, transactions, incidents, busy, waits } = &self.families;
+        _ = [
+            placements.remove_label_values(&[name]),
+            busy.remove_label_values(&[name]),
+            waits.remove_label_values(&[name]),
+        ];
+        let remove = |family: &IntCounterVec, label: &str| _ = family.remove_label_values(&[name, label]);
+        TransactionResult::VARIANTS.iter().for_each(|result| remove(transactions, result.into()));
+        INCIDENTS.iter().for_each(|kind| remove(incidents, kind));
+        RefusalKind::VARIANTS.iter().for_each(|reason| remove(&self.lost_claims, reason.into()));
+    }
+
+    /// `None` for one that placed a task before a restart or a reload, and is no longer configured.
+    fn scheduler(&self, id: SchedulerId) -> Option<Arc<PerScheduler>> {
+        self.schedulers
+            .load()
+            .iter()
+            .find(|(own, _)| own.id.scheduler == id)
+            .map(|(_, metrics)| metrics.clone())
     }
 
     pub fn count_round(&self, round: &RoundReport<'_>) {
@@ -190,7 +238,7 @@ impl Metrics {
             scheduler.transactions[verdict.result as usize].inc();
             for loss in &verdict.losses {
                 self.lost_claims
-                    .with_label_values(&[&*scheduler.spec.name, RefusalKind::from(&loss.refusal).into()])
+                    .with_label_values(&[&*round.seating.spec.name, RefusalKind::from(&loss.refusal).into()])
                     .inc();
             }
         }
@@ -229,14 +277,18 @@ impl Metrics {
     }
 
     /// For a job and for a task, of each scheduler that has placed any since the server started.
-    pub fn think_times(&self) -> impl Iterator<Item = (Name, (Span, Span))> {
-        self.schedulers.iter().filter_map(|(_, own)| Some((own.spec.name.clone(), own.think.lock().times()?)))
+    pub fn think_times(&self) -> Vec<(Name, (Span, Span))> {
+        let schedulers = self.schedulers.load();
+        schedulers
+            .iter()
+            .filter_map(|(seating, own)| Some((seating.spec.name.clone(), own.think.lock().times()?)))
+            .collect()
     }
 
     pub fn scheduler_views(&self) -> Vec<SchedulerView> {
-        let view = |(_, scheduler): &(_, PerScheduler)| {
+        let view = |(seating, scheduler): &(Seating, Arc<PerScheduler>)| {
             let (spec, count) =
-                (&scheduler.spec, |result: TransactionResult| scheduler.transactions[result as usize].get());
+                (&seating.spec, |result: TransactionResult| scheduler.transactions[result as usize].get());
             SchedulerView {
                 name: spec.name.clone(),
                 policy: spec.policy.to_string(),
@@ -246,7 +298,7 @@ impl Metrics {
                     .iter()
                     .map(|queue| if queue.is_empty() { "*".into() } else { queue.clone() })
                     .collect(),
-                started: self.started,
+                started: scheduler.started,
                 placements: scheduler.placements.get(),
                 transactions: scheduler.transactions.iter().map(IntCounter::get).sum(),
                 conflicts: count(TransactionResult::Conflict),
@@ -258,7 +310,7 @@ impl Metrics {
                 busy_s: scheduler.busy.get(),
             }
         };
-        self.schedulers.iter().map(view).collect()
+        self.schedulers.load().iter().map(view).collect()
     }
 
     pub fn render(&self, overview: &Overview) -> Result<String> {
@@ -288,10 +340,18 @@ fn gauges(overview: &Overview) -> Result<Registry> {
             .set(resource.in_base_units(overview.used.get(&resource)));
     }
     let share = gauge("ohm_queue_share_ratio", "A queue's dominant share of the cell.", &["queue"])?;
+    let due = gauge("ohm_queue_fair_share_ratio", "The part of the cell that a queue is due.", &["queue"])?;
+    let demand = gauge(
+        "ohm_queue_demand_ratio",
+        "What a queue uses and has ready, as a part of the cell.",
+        &["queue"],
+    )?;
     let tasks = gauge("ohm_queue_tasks", "A queue's unfinished tasks, by state.", &["queue", "state"])?;
     for (name, load) in overview.queues.iter().filter_map(|queue| Some((&*queue.name, queue.load.as_ref()?)))
     {
-        share.with_label_values(&[name]).set(load.share_percent / 100.0);
+        share.with_label_values(&[name]).set(load.used_percent / 100.0);
+        due.with_label_values(&[name]).set(load.fair_share_percent / 100.0);
+        demand.with_label_values(&[name]).set(load.demand_percent / 100.0);
         tasks.with_label_values(&[name, "pending"]).set(load.pending as f64);
         tasks.with_label_values(&[name, "running"]).set(load.running as f64);
     }

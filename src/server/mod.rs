@@ -8,6 +8,7 @@ mod metrics;
 mod orders;
 mod overview;
 mod recorder;
+mod schedulers;
 mod targets;
 mod think;
 mod views;
@@ -21,13 +22,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use axum::serve::ListenerExt;
 use ohm_cellstate::{Cell, Name};
-use ohm_schedulers::pool::{Clock, Pool, SharedCell};
+use ohm_schedulers::pool::{Clock, SharedCell};
 use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
 use self::metrics::Metrics;
 use self::recorder::{Journal, Recorder, RecorderHandle};
+use self::schedulers::Schedulers;
 pub use self::views::queue_views;
 use crate::config::Config;
 use crate::home::{Access, Home};
@@ -48,8 +50,9 @@ pub struct ServerOptions {
 /// What the request handlers share.
 struct App {
     recorder: RecorderHandle,
-    pool: Pool,
+    schedulers: Schedulers,
     metrics: Arc<Metrics>,
+    /// As it was at the start.
     config: Config,
     clock: Clock,
     cell_id: CellId,
@@ -80,16 +83,16 @@ impl Server {
         let (clock, cell_id) = (Clock::start(state.time()), store.cell_id);
         let mut cell = Cell::open(state.clone(), clock.now());
         let seatings = config.lineup.install(&mut cell)?;
-        let metrics = Arc::new(Metrics::new(&config.lineup, cell.state().layout())?);
+        let metrics = Arc::new(Metrics::new(&seatings)?);
         let (journal, batches) = Journal::new(metrics.clone());
         let shared = SharedCell::new(cell, clock, journal.clone());
         let (recorder, handle) = Recorder::new(shared.clone(), journal, batches, store, state, &config)?;
-        let pool = Pool::start(&shared, seatings)?;
+        let schedulers = Schedulers::start(shared, metrics.clone(), seatings)?;
         let recorder = tokio::task::spawn_blocking(|| recorder.run());
 
         let app = Arc::new(App {
             recorder: handle,
-            pool,
+            schedulers,
             metrics,
             config,
             clock,

@@ -32,20 +32,38 @@ impl Overview {
         let mut nodes = BTreeMap::new();
         state.room().nodes().for_each(|(_, node)| *nodes.entry(node.status.state()).or_default() += 1);
         let mut loads = vec![QueueLoad::default(); layout.queue_slots()];
+        let mut demands = vec![Amounts::default(); layout.queue_slots()];
         for job in state.jobs() {
             let counts = job.counts();
             for (queue, _) in layout.ancestry(job.queue) {
                 let load = &mut loads[queue.index()];
                 (load.jobs, load.running, load.pending) =
                     (load.jobs + 1, load.running + counts.running, load.pending + counts.pending);
+                for stage in job.stages.iter().filter(|stage| stage.opened.is_some()) {
+                    demands[queue.index()].add(
+                        &stage.spec.shape.demand,
+                        (stage.running + stage.queued + stage.waiting.len()).into(),
+                    );
+                }
             }
         }
+        let resources =
+            ledger.capacity().iter().filter(|(resource, _)| demands[QueueId::ROOT.index()].get(resource) > 0);
+        let shares: Vec<_> = resources
+            .map(|(resource, total)| (ledger.fair_shares(&resource, &demands), resource, total))
+            .collect();
         let queues = queue_views(layout, |id| {
-            let share_percent =
-                100.0 * ledger.used(id).dominant_share(ledger.capacity(), Milli::ONE).as_f64();
+            let percents = shares.iter().map(|(shares, resource, total)| {
+                [demands[id.index()].get(resource), shares[id.index()]]
+                    .map(|amount| 100.0 * amount as f64 / *total as f64)
+            });
+            let [demand_percent, fair_share_percent] =
+                percents.max_by(|a, b| a[0].total_cmp(&b[0])).unwrap_or_default();
             Some(QueueLoad {
                 used: ledger.used(id).into(),
-                share_percent,
+                used_percent: 100.0 * ledger.used(id).dominant_share(ledger.capacity(), Milli::ONE).as_f64(),
+                demand_percent,
+                fair_share_percent,
                 ..std::mem::take(&mut loads[id.index()])
             })
         });

@@ -130,6 +130,10 @@ impl Editor<'_> {
         &self.0.store
     }
 
+    pub fn set_retention(&mut self, retention: Retention) {
+        (self.0.retention, self.0.sweep_at) = (retention, Time::default());
+    }
+
     /// For a write that belongs with a change to the cell: if it fails, the change must not be committed either.
     pub fn write(&mut self, write: impl FnOnce(&Store) -> Result<()>) {
         if let Err(error) = write(&self.0.store) {

@@ -33,7 +33,7 @@ impl Draft {
     pub async fn complete(mut self, app: &App) -> Why {
         let ask = |(entry, scheduler, stage)| {
             let (sender, receiver) = oneshot::channel();
-            app.pool.explain(scheduler, stage, |explanation| _ = sender.send(explanation));
+            app.schedulers.explain(scheduler, stage, |explanation| _ = sender.send(explanation));
             (entry, receiver)
         };
         let deadline = tokio::time::Instant::now() + SCHEDULER_TIMEOUT;

@@ -10,3 +10,4 @@ mod nodes;
 mod processes;
 mod real_data;
 mod sim;
+mod teams;

@@ -7,6 +7,7 @@ mod hold;
 mod ledger;
 mod node;
 mod rule;
+mod shares;
 
 use std::sync::Arc;
 

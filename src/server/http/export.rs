@@ -30,11 +30,11 @@ pub async fn stream(
 ) -> Result<impl IntoResponse, Problem> {
     let from = app.clock.now() - query.since.unwrap_or(USUAL_WINDOW);
     let mut export = app.recorder.read(move |durable| Ok(Export::begin(durable, from)?)).await?;
-    let think_times = app.metrics.think_times().map(|(name, (think_job, think_task))| Record::Scheduler {
-        name,
-        think_job,
-        think_task,
-    });
+    let think_times = app
+        .metrics
+        .think_times()
+        .into_iter()
+        .map(|(name, (think_job, think_task))| Record::Scheduler { name, think_job, think_task });
     export.records.splice(1..1, think_times);
     let (output, body) = json_lines();
     // If it fails, the export lacks its last record, and no reader takes it for whole.

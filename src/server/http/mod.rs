@@ -5,6 +5,7 @@ mod export;
 mod jobs;
 mod logs;
 mod problem;
+mod reload;
 mod submit;
 
 use std::convert::Infallible;
@@ -47,6 +48,7 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/v1/schedulers", get(cluster::schedulers))
         .route("/v1/conflicts", get(cluster::conflicts))
         .route("/v1/export", get(export::stream))
+        .route("/v1/reload", post(reload::reload))
         .route_layer(middleware::from_fn_with_state(
             (app.clone(), Arc::new(Semaphore::new(MOST_REQUESTS))),
             admit_client,

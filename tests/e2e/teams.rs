@@ -1,0 +1,107 @@
+//! Queues that share a cell, and changing them while it runs.
+
+use serde_json::{Value, json};
+
+use crate::cluster::*;
+
+fn scheduler(name: &str, settings: &str) -> String {
+    format!("[[scheduler]]\nname = '{name}'\n{settings}\n")
+}
+
+fn column(list: &Value, key: &str) -> Value {
+    list.as_array().unwrap().iter().map(|row| row[key].clone()).collect()
+}
+
+#[test]
+fn queues_show_what_each_is_due_and_fair_gives_it_that() {
+    let names = ["a", "b.x", "b.y", "c"];
+    let queues = "[[queue]]\nname = 'b'\nweight = 2\n";
+    let c = Cluster::serving(&(scheduler("s", &format!("policy = 'fair'\nqueues = {names:?}")) + queues));
+    let jobs = Vec::from_iter(names.iter().zip([20, 26, 40, 50]).map(|(queue, tasks)| {
+        c.submit(&format!("--queue {queue} --cpu 0.1 -n {tasks} --restart always -- true"))
+    }));
+    let _agent = c.daemon("agent --simulate 1 --cpu 10");
+    for (job, (pending, running)) in jobs.into_iter().zip([(0, 20), (0, 26), (13, 27), (23, 27)]) {
+        c.await_counts(job, [pending, running, 0, 0, 0]);
+    }
+    eventually("the list shows the work", || c.json("queues")[0]["running"] == 20);
+    let rounded = |key| {
+        Vec::from_iter(
+            column(&c.json("queues"), key)
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|percent| percent.as_f64().unwrap().round()),
+        )
+    };
+    assert_eq!(rounded("demand_percent"), [20.0, 66.0, 26.0, 40.0, 50.0]);
+    assert_eq!(rounded("fair_share_percent"), [20.0, 53.0, 26.0, 27.0, 27.0]);
+    assert_eq!(rounded("used_percent"), [20.0, 53.0, 26.0, 27.0, 27.0]);
+    assert!(c.ok("queues").contains("\n  x "));
+}
+
+#[test]
+fn a_reload_changes_limits_policies_and_threads_under_running_work() {
+    let limited = |cpus: u32| format!("[[queue]]\nname = 'default'\nlimit = {{ cpu = {cpus} }}\n");
+    let c = Cluster::serving(&(scheduler("old", "policy = 'fifo'\nqueues = ['default']") + &limited(2)));
+    let _agent = c.daemon("agent --simulate 2 --cpu 4");
+    let job = c.submit("-n 6 --restart always -- true");
+    c.await_counts(job, [4, 2, 0, 0, 0]);
+
+    let new = scheduler("new", "policy = 'fair'\nthreads = 3\nqueues = ['default', 'extra']") + &limited(5);
+    c.write("config.toml", format!("lost_after = '9m'\n{new}"));
+    assert!(c.json("reload")["warnings"][0].as_str().unwrap().contains("lost_after"));
+    c.await_counts(job, [1, 5, 0, 0, 0]);
+    c.ok("run --queue extra --estimate 1ms -- true");
+    let schedulers = c.json("schedulers");
+    assert_eq!(
+        json!(["name", "threads", "placements"].map(|key| column(&schedulers, key))),
+        json!([["new"], [3], [4]])
+    );
+    assert!(!c.metrics().contains("\"old\"") && c.ok(&format!("why {job}")).contains("is limited to 5 cpu"));
+
+    c.ok("reload");
+    assert_eq!(c.json("schedulers")[0]["placements"], 4);
+}
+
+#[test]
+fn a_bad_file_leaves_the_old_one_in_force() {
+    let good = scheduler("s", "policy = 'fifo'\nqueues = ['a', 'b']");
+    let c = Cluster::serving(&good);
+    let job = c.submit("--queue a --estimate 1ms -- true");
+    for (text, cause) in [
+        (good.replace("policy", "polcy"), "config.toml:3:1, scheduler[0].polcy: unknown key"),
+        (good.replace("'a', ", ""), "config.toml, queue \"a\": job 1 is unfinished in it"),
+    ] {
+        c.write("config.toml", text);
+        c.fails("reload", 2, cause);
+    }
+    let _agent = c.daemon("agent --simulate 1 --cpu 1");
+    c.ok(&format!("wait {job}"));
+
+    let unconfigured = Cluster::empty();
+    let _server = unconfigured.daemon("serve --no-agent --listen 127.0.0.1:0");
+    unconfigured.fails("reload", 1, "without --config");
+}
+
+#[test]
+fn reloads_in_a_busy_cell_lose_no_task_and_run_none_twice() {
+    let lineups = [
+        scheduler("one", "policy = 'fifo'\nqueues = ['a', 'b']"),
+        scheduler("x", "policy = 'fair'\nthreads = 3\nqueues = ['a']")
+            + &scheduler("one", "policy = 'fair'\nqueues = ['b']"),
+    ];
+    let mut c = Cluster::serving(&lineups[0]);
+    let _agent = c.daemon("agent --simulate 3 --cpu 2");
+    let mut jobs = Vec::new();
+    for turn in 1..=12 {
+        let work = ["--queue a -n 60", "--queue b -n 4 --gang"];
+        jobs.extend(work.map(|work| c.submit(&format!("{work} --estimate 20ms -- true")).to_string()));
+        c.write("config.toml", &lineups[turn % 2]);
+        c.ok("reload");
+    }
+    c.ok(&format!("wait {}", jobs.join(" ")));
+    assert_eq!(c.metric("ohm_attempts_ended_total{outcome=\"succeeded\"}"), 12.0 * 64.0);
+    c.start_over();
+    assert_eq!(column(&c.json("jobs"), "state"), json!(vec!["succeeded"; 24]));
+}
