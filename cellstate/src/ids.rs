@@ -95,7 +95,8 @@ impl AttemptId {
         Self(serial << Self::SLOT_BITS | slot as u64)
     }
 
-    pub(crate) fn serial(self) -> u64 {
+    /// Counts the attempts of the cell, from 1.
+    pub fn serial(self) -> u64 {
         self.0 >> Self::SLOT_BITS
     }
 

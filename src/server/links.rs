@@ -10,6 +10,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::orders;
 use super::recorder::{Durable, Editor};
+use super::rendezvous::Rendezvous;
 use crate::protocol::{Ended, Hello, LogRead, LogReply, Order, SIMULATED_IDENTITY, Sample, ToAgent};
 
 pub enum Outgoing {
@@ -225,7 +226,7 @@ pub fn welcome(durable: &mut Durable<'_>, link: &Link, joined: Joined) {
         .collect();
     let late_stops: Vec<_> =
         missed.iter().filter_map(|attempt| orders::stop_order(attempt)).map(ToAgent::Order).collect();
-    orders::launch(state, link, missed);
+    orders::launch(state, link, missed, &mut Rendezvous::default());
     link.send(late_stops);
     for node in nodes {
         durable.links.ties.entry(node).and_modify(|tie| tie.is_level = true);

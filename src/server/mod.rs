@@ -8,6 +8,7 @@ mod metrics;
 mod orders;
 mod overview;
 mod recorder;
+mod rendezvous;
 mod schedulers;
 mod targets;
 mod think;

@@ -6,6 +6,7 @@ use ohm_cellstate::{Attempt, AttemptId, Change, Resource, StageId, State, StopRe
 use rustc_hash::FxHashMap;
 
 use super::links::{Link, Links};
+use super::rendezvous::Rendezvous;
 use crate::protocol::{Order, StageLaunch, TaskLaunch, ToAgent};
 
 /// Keeps one launch, with the longest items, well inside a message.
@@ -38,7 +39,8 @@ impl Orders {
         for (link, attempt) in self.placed.drain(..).filter_map(live) {
             by_link.entry(link.id).or_insert((link, Vec::new())).1.push(attempt);
         }
-        by_link.into_values().for_each(|(link, attempts)| launch(state, link, attempts));
+        let mut gangs = Rendezvous::default();
+        by_link.into_values().for_each(|(link, attempts)| launch(state, link, attempts, &mut gangs));
         for (link, attempt) in self.stopping.drain(..).filter_map(live) {
             link.send(stop_order(attempt).map(ToAgent::Order));
         }
@@ -51,19 +53,20 @@ pub fn stop_order(attempt: &Attempt) -> Option<Order> {
     })
 }
 
-pub fn launch(state: &State, link: &Link, mut attempts: Vec<&Attempt>) {
+pub fn launch(state: &State, link: &Link, mut attempts: Vec<&Attempt>, gangs: &mut Rendezvous) {
     // By age within a stage, which puts a queued attempt after the running one that it follows.
     attempts.sort_unstable_by_key(|attempt| (attempt.task.stage_id(), attempt.id));
     let orders = attempts.chunk_by(|a, b| a.task.stage_id() == b.task.stage_id()).flat_map(|attempts| {
         let id: StageId = attempts[0].task.stage_id();
-        let spec = &state.stage(id).expect("a live attempt's job is unfinished").spec;
+        let job = state.job(id.job).expect("a live attempt's job is unfinished");
+        let (spec, shared) = (&job.stage(id.stage).spec, gangs.variables(state, job));
         let stage = Arc::new(StageLaunch {
             id,
             name: spec.name.clone(),
             count: spec.count,
             command: spec.program.command.clone(),
             cwd: spec.program.cwd.clone(),
-            env: spec.program.env.clone(),
+            env: spec.program.env.clone().into_iter().chain(shared.iter().cloned()).collect(),
             rules: spec.rules,
             memory: spec.shape.demand.memory,
             ports: spec.shape.demand.count_of(Resource::PORTS) as u32,

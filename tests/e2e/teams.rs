@@ -105,3 +105,28 @@ fn reloads_in_a_busy_cell_lose_no_task_and_run_none_twice() {
     c.start_over();
     assert_eq!(column(&c.json("jobs"), "state"), json!(vec!["succeeded"; 24]));
 }
+
+#[test]
+fn a_gangs_members_find_each_other_again_after_a_restart() {
+    let (c, _first) = Cluster::with_node("", "--cpu 1 --address 127.0.0.2");
+    let _second = c.agent("--name n2 --cpu 1 --address 127.0.0.3");
+    c.write(
+        "member.sh",
+        r#"echo "$OHM_NODE $OHM_PEERS $OHM_MASTER_ADDR $OHM_MASTER_PORT" > "seen-$OHM_ATTEMPT-$OHM_TASK_INDEX"
+        until [ -s "seen-$OHM_ATTEMPT-$((1 - OHM_TASK_INDEX))" ]; do sleep 0.01; done
+        [ "$OHM_ATTEMPT$OHM_TASK_INDEX" != 11 ]"#,
+    );
+    c.ok("run --gang -n 2 --retries 1 -- sh member.sh");
+    let ports = [1, 2].map(|attempt| {
+        let [master, other] = [0, 1].map(|task| c.read(&format!("seen-{attempt}-{task}")));
+        let (master, other): (Vec<_>, Vec<_>) =
+            (master.split_whitespace().collect(), other.split_whitespace().collect());
+        let [here, there] =
+            [master[0], other[0]].map(|node| if node == "n1" { "127.0.0.2" } else { "127.0.0.3" });
+        assert_eq!((master[1], master[2], &master[1..]), (&*format!("{here},{there}"), here, &other[1..]));
+        master[3].parse::<u16>().unwrap()
+    });
+    assert_ne!(ports[0], ports[1]);
+    c.write("alone.sh", r#"[ -z "$OHM_PEERS$OHM_MASTER_PORT" ]"#);
+    c.ok("run -n 2 -- sh alone.sh");
+}
