@@ -138,6 +138,33 @@ pub struct Why {
     pub target: String,
     pub state: WorkState,
     pub reasons: Vec<WhyEntry>,
+    /// For its next tasks, if it was asked for and could be made.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub forecast: Option<Forecast>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "outlook", rename_all = "lowercase")]
+pub enum Forecast {
+    Starts {
+        wait: f64,
+        position: usize,
+        nodes: BTreeMap<Name, u32>,
+        guess: bool,
+    },
+    /// It waits at least this long.
+    Later {
+        wait: f64,
+    },
+    Never {
+        cause: Option<String>,
+    },
+}
+
+/// For each job of a submission, in order.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DryRun {
+    pub forecasts: Vec<Forecast>,
 }
 
 /// The reason that some tasks have in common.

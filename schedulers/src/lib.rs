@@ -6,6 +6,7 @@
 mod backlog;
 mod chooser;
 mod explain;
+mod forecast;
 mod line;
 mod placeable;
 mod policy;
@@ -17,6 +18,7 @@ mod territory;
 mod walk;
 
 pub use explain::{Explanation, Reason, explain_unplaceable};
+pub use forecast::{ExpectedStart, Outlook, forecast};
 pub use line::{Line, LineId, Position, Rank, Ranking, Wait};
 pub use policy::{Policy, PolicyName};
 pub use round::{Holding, Round, RoundLimit};

@@ -9,9 +9,9 @@ use jiff::Timestamp;
 use ohm_cellstate::{Bytes, JobRequest, Milli, Span, TaskCounts, WorkState};
 use reqwest::Method;
 
-use super::FAILED;
 use super::client::{Client, LONG_POLL};
 use super::output::{Output, between, counted, note, or_dash, plain, seconds, table};
+use super::{FAILED, forecast};
 use crate::api::{AttemptView, JobView, Scale, StageView, Submitted, Why, WhyEntry};
 
 /// Most tasks stop at once, so `cancel` waits this long to be able to say that they have.
@@ -80,9 +80,13 @@ pub async fn status(client: &Client, target: &str, output: Output) -> Result<()>
 }
 
 pub async fn why(client: &Client, target: &str, output: Output) -> Result<()> {
-    output.print(&client.get(&["jobs", target, "why"]).await?, |why: &Why| match &why.reasons[..] {
+    let request = client.request(Method::GET, &["jobs", target, "why"])?.query(&[("forecast", true)]);
+    output.print(&client.json(request).await?, |why: &Why| match &why.reasons[..] {
         [] => format!("{} is {}, and has no tasks", why.target, why.state),
-        reasons => Vec::from_iter(reasons.iter().map(explain).map(plain)).join("\n"),
+        reasons => {
+            let forecast = why.forecast.as_ref().map(forecast::describe);
+            Vec::from_iter(reasons.iter().map(explain).chain(forecast).map(plain)).join("\n")
+        }
     })
 }
 

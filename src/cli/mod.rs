@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod client;
 mod export;
+mod forecast;
 mod job_args;
 mod job_file;
 mod jobs;
@@ -70,6 +71,9 @@ enum Command {
         /// A repeat with the same key gives the same ids, and submits nothing
         #[arg(long, value_name = "KEY")]
         idempotency_key: Option<String>,
+        /// Submit nothing; say when and where each job would start
+        #[arg(long, conflicts_with = "idempotency_key")]
+        dry_run: bool,
         #[command(flatten)]
         job: JobArgs,
     },
@@ -85,7 +89,7 @@ enum Command {
     Status(Target),
     /// Show the output of a job or task
     Logs(logs::LogArgs),
-    /// Say why tasks wait, or why they failed or were cancelled
+    /// Say why tasks wait and when they should start, or why they failed or were cancelled
     Why(Target),
     /// Cancel jobs or tasks, and stop what runs of them
     Cancel(Targets),
@@ -213,7 +217,11 @@ async fn execute(command: Command, output: Output) -> Result<ExitCode> {
             return jobs::wait(&client()?, &targets.ids, timeout, output).await;
         }
         Command::Logs(args) => return logs::show(&client()?, args, output).await,
-        Command::Submit { idempotency_key, job } => {
+        Command::Submit { dry_run: true, job, .. } => {
+            let requests = job.requests().await?;
+            forecast::dry_run(&client()?, requests, output).await
+        }
+        Command::Submit { idempotency_key, job, .. } => {
             let requests = job.requests().await?;
             jobs::submit(&client()?, requests, idempotency_key, output).await
         }

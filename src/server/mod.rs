@@ -2,6 +2,7 @@
 
 mod agent_socket;
 mod conflicts;
+mod forecasts;
 mod http;
 mod links;
 mod metrics;
@@ -52,6 +53,7 @@ pub struct ServerOptions {
 struct App {
     recorder: RecorderHandle,
     schedulers: Schedulers,
+    forecasts: forecasts::Turn,
     metrics: Arc<Metrics>,
     /// As it was at the start.
     config: Config,
@@ -88,12 +90,13 @@ impl Server {
         let (journal, batches) = Journal::new(metrics.clone());
         let shared = SharedCell::new(cell, clock, journal.clone());
         let (recorder, handle) = Recorder::new(shared.clone(), journal, batches, store, state, &config)?;
-        let schedulers = Schedulers::start(shared, metrics.clone(), seatings)?;
+        let schedulers = Schedulers::start(shared, metrics.clone(), config.lineup.clone(), seatings)?;
         let recorder = tokio::task::spawn_blocking(|| recorder.run());
 
         let app = Arc::new(App {
             recorder: handle,
             schedulers,
+            forecasts: Default::default(),
             metrics,
             config,
             clock,

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use arc_swap::ArcSwap;
 use ohm_cellstate::{SchedulerId, StageId};
 use ohm_schedulers::pool::{Pool, SharedCell};
 use ohm_schedulers::{Explanation, Lineup, Seating};
@@ -13,6 +14,7 @@ use super::metrics::Metrics;
 pub struct Schedulers {
     shared: Arc<SharedCell>,
     metrics: Arc<Metrics>,
+    lineup: ArcSwap<Lineup>,
     /// Locked for the whole of a replacement, so that there is one at a time.
     seatings: Mutex<Vec<Seating>>,
     /// None during a replacement.
@@ -20,9 +22,18 @@ pub struct Schedulers {
 }
 
 impl Schedulers {
-    pub fn start(shared: Arc<SharedCell>, metrics: Arc<Metrics>, seatings: Vec<Seating>) -> Result<Self> {
+    pub fn start(
+        shared: Arc<SharedCell>,
+        metrics: Arc<Metrics>,
+        lineup: Lineup,
+        seatings: Vec<Seating>,
+    ) -> Result<Self> {
         let pool = Some(Pool::start(&shared, seatings.clone())?).into();
-        Ok(Self { shared, metrics, seatings: seatings.into(), pool })
+        Ok(Self { shared, metrics, lineup: ArcSwap::from_pointee(lineup), seatings: seatings.into(), pool })
+    }
+
+    pub fn lineup(&self) -> Arc<Lineup> {
+        self.lineup.load_full()
     }
 
     /// If the cell refuses the lineup, the old one goes on. Threads keep nothing that is not in the cell, so no job
@@ -31,7 +42,10 @@ impl Schedulers {
         let mut seatings = self.seatings.lock();
         let old = self.pool.lock().take();
         drop(old);
-        let installed = self.shared.edit(|cell| lineup.install(cell)).map(|new| *seatings = new);
+        let installed = self.shared.edit(|cell| lineup.install(cell)).map(|new| {
+            *seatings = new;
+            self.lineup.store(Arc::new(lineup.clone()));
+        });
         self.metrics.seat(&seatings);
         *self.pool.lock() = Some(Pool::start(&self.shared, seatings.clone())?);
         Ok(installed?)

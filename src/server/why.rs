@@ -53,7 +53,7 @@ impl Draft {
 
 pub fn draft(durable: &Durable<'_>, found: &Found<'_>) -> Result<Draft, Problem> {
     let (state, _) = views::progress(durable.state, found);
-    let why = Why { id: found.job.id, target: found.name(), state, reasons: Vec::new() };
+    let why = Why { id: found.job.id, target: found.name(), state, reasons: Vec::new(), forecast: None };
     let mut drafter = Drafter { durable, found, draft: Draft { why, questions: Vec::new() } };
     for id in found.target.stages(&found.job) {
         let stage = found.job.stage(id.stage);

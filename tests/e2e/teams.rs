@@ -130,3 +130,27 @@ fn a_gangs_members_find_each_other_again_after_a_restart() {
     c.write("alone.sh", r#"[ -z "$OHM_PEERS$OHM_MASTER_PORT" ]"#);
     c.ok("run -n 2 -- sh alone.sh");
 }
+
+#[test]
+fn a_dry_run_and_why_say_when_and_where_work_will_start() {
+    let c = Cluster::serving("");
+    let _agent = c.daemon("agent --simulate 1 --cpu 4");
+    let first = c.submit("--queue fifo --cpu 3 --estimate 1h -- true");
+    c.await_counts(first, [0, 1, 0, 0, 0]);
+    let node = c.json("nodes")[0]["name"].as_str().unwrap().to_owned();
+    assert_eq!(
+        c.ok("submit --dry-run --cpu 0.5 -n 3 -- true"),
+        format!("number 1 in its queue; 2 tasks should start at once, on {node}\n")
+    );
+    c.submit("--queue fifo --cpu 4 --estimate 2h -- true");
+    let foreseen = c.json("submit --dry-run --queue fifo --cpu 4 -- true")["forecasts"][0].clone();
+    assert_eq!(c.submit("--queue fifo --cpu 4 -- true"), first + 2);
+    for forecast in [&foreseen, &c.json("why last")["forecast"]] {
+        assert_eq!((&forecast["position"], &forecast["nodes"]), (&json!(2), &json!({ &node: 1 })));
+        assert!((10_700.0..=10_800.0).contains(&forecast["wait"].as_f64().unwrap()), "{forecast}");
+    }
+    assert!(c.ok(&format!("submit --dry-run --after {first} -- true")).contains("should start in"));
+    assert!(c.ok("submit --dry-run --cpu 5 -- true").contains("no node could hold a task of 5 cpu"));
+    assert_eq!(c.json(&format!("why {first}")).get("forecast"), None);
+    c.fails("submit --dry-run --queue absent -- true", 2, "there is no queue");
+}

@@ -191,7 +191,7 @@ impl Cell {
     }
 
     /// An attempt that outlives its estimate is given twice as long, up to its limit.
-    fn expected_end(&self, attempt: &Attempt) -> Option<Time> {
+    pub fn expected_end(&self, attempt: &Attempt) -> Option<Time> {
         let rules = &self.job(attempt.task.job).stage(attempt.task.stage).spec.rules;
         let mut duration = rules.expected_duration()?.max(Span(1));
         while attempt.since + duration < self.now() {

@@ -12,7 +12,7 @@ use super::{Archive, Cell, Rejected};
 use crate::limits::{MAX_STAGES, MAX_TASKS_PER_STAGE};
 use crate::{
     Abort, Change, Invalid, Job, JobId, JobSpec, Name, Parent, Presence, Queue, QueueId, Stage, StageId,
-    StageIndex, StageSpec, StopReason, TaskIndex, TaskSet, require,
+    StageIndex, StageSpec, StopReason, TaskId, TaskIndex, TaskSet, require,
 };
 
 /// A job, one of its stages, or one task.
@@ -30,6 +30,12 @@ impl Target {
 
     pub fn stages(self, job: &Job) -> impl Iterator<Item = StageId> + use<> {
         job.stage_ids().filter(move |id| self.stage.is_none_or(|stage| stage == id.stage))
+    }
+
+    pub fn covers(self, task: TaskId) -> bool {
+        self.job == task.job
+            && self.stage.is_none_or(|stage| stage == task.stage)
+            && self.tasks().contains(&task.index.0)
     }
 
     pub fn tasks(self) -> Range<u32> {

@@ -127,6 +127,17 @@ impl Cell {
         cell
     }
 
+    /// A cell that goes on from a copy of another's state, with the same nodes in touch.
+    pub fn fork(state: State, now: Time) -> Self {
+        let connected = state.room.nodes().filter(|(_, node)| node.status.presence == Presence::Connected);
+        let connected = Vec::from_iter(connected.map(|(id, _)| id));
+        let mut cell = Self::open(state, now);
+        connected
+            .into_iter()
+            .for_each(|node| cell.mark(node, |status| status.presence = Presence::Connected));
+        cell
+    }
+
     fn rebuild_indexes(&mut self) {
         let room = &self.state.room;
         self.node_versions =

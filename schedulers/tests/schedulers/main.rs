@@ -1,6 +1,7 @@
 mod driver;
 #[path = "../../../cellstate/tests/cell/fixture.rs"]
 mod fixture;
+mod forecasts;
 mod interleavings;
 mod openb;
 mod policies;

@@ -14,7 +14,7 @@ use super::problem::{Body, InPath, InQuery};
 use crate::api::{JobView, Problem, Scale, Submitted, Until, Why};
 use crate::server::recorder::{Durable, Editor};
 use crate::server::targets::{self, Found};
-use crate::server::{App, views, why};
+use crate::server::{App, forecasts, views, why};
 use crate::store::JobFilter;
 
 const LONGEST_WAIT: Span = Span::from_secs(300);
@@ -109,12 +109,35 @@ pub async fn list(
     app.recorder.read(read).await.map(Json)
 }
 
-pub async fn why(State(app): Shared, InPath(target): InPath<String>) -> Result<Json<Why>, Problem> {
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct WhyQuery {
+    #[serde(default)]
+    forecast: bool,
+}
+
+pub async fn why(
+    State(app): Shared,
+    InPath(target): InPath<String>,
+    InQuery(query): InQuery<WhyQuery>,
+) -> Result<Json<Why>, Problem> {
     let owner = app.owner.clone();
     let draft = app.recorder.read(move |durable| {
-        why::draft(durable, &targets::find(&target, &owner, durable.state, durable.store)?)
+        let found = targets::find(&target, &owner, durable.state, durable.store)?;
+        Ok((why::draft(durable, &found)?, found.target))
     });
-    Ok(Json(draft.await?.complete(&app).await))
+    let (draft, target) = draft.await?;
+    let mut why = draft.complete(&app).await;
+    if query.forecast && why.reasons.iter().any(|entry| entry.state == WorkState::Pending) {
+        // It may have started meanwhile. The reasons stand without a forecast, so no failure here spoils them.
+        let still_waiting = move |durable: &Durable<'_>| {
+            let found = targets::find_target(target, durable.state, durable.store)?;
+            Ok((views::progress(durable.state, &found).1.pending > 0).then_some(target))
+        };
+        let forecasts = forecasts::run(&app, still_waiting, |_, target| Ok(Vec::from_iter(target))).await;
+        why.forecast = forecasts.into_iter().flatten().next();
+    }
+    Ok(Json(why))
 }
 
 pub async fn cancel(State(app): Shared, InPath(target): InPath<String>) -> Result<Json<JobView>, Problem> {

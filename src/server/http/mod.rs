@@ -36,6 +36,7 @@ pub fn router(app: Arc<App>) -> Router {
     let for_clients = Router::new()
         .route("/v1/jobs", get(jobs::list).post(submit::one))
         .route("/v1/submissions", post(submit::several))
+        .route("/v1/forecasts", post(submit::dry_run))
         .route("/v1/jobs/{target}", get(jobs::status))
         .route("/v1/jobs/{target}/why", get(jobs::why))
         .route("/v1/jobs/{target}/logs", get(logs::stream))

@@ -7,20 +7,22 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use ohm_cellstate::limits::MAX_NAME_BYTES;
 use ohm_cellstate::{
-    Bytes, Invalid, JobId, JobRequest, JobSpec, Name, Parent, StageId, require, validate_jobs,
+    Bytes, Cell, Invalid, JobId, JobRequest, JobSpec, Name, Parent, StageId, Target, require, validate_jobs,
 };
 use ohm_schedulers::explain_unplaceable;
 use rustc_hash::FxHashMap;
 
 use super::Shared;
 use super::problem::Body;
-use crate::api::{IDEMPOTENCY_KEY, Problem, Submission, Submitted, SubmittedOne};
-use crate::server::App;
-use crate::server::recorder::Editor;
+use crate::api::{DryRun, IDEMPOTENCY_KEY, Problem, Submission, Submitted, SubmittedOne};
+use crate::server::recorder::{Durable, Editor};
+use crate::server::{App, forecasts};
 
 /// A larger body is parsed off the threads that serve requests.
 const QUICK_TO_PARSE: usize = 64 << 10;
 const MOST_WARNINGS: usize = 100;
+
+type Parse = fn(&Body) -> Result<Vec<JobRequest>, Invalid>;
 
 pub async fn one(
     State(app): Shared,
@@ -36,16 +38,11 @@ pub async fn several(
     headers: HeaderMap,
     body: Body,
 ) -> Result<(StatusCode, Json<Submitted>), Problem> {
-    let submitted = submit(app, &headers, body, |body| Ok(body.parse::<Submission>()?.job)).await?;
+    let submitted = submit(app, &headers, body, parse_several).await?;
     Ok((StatusCode::CREATED, Json(submitted)))
 }
 
-async fn submit(
-    app: Arc<App>,
-    headers: &HeaderMap,
-    body: Body,
-    parse: fn(&Body) -> Result<Vec<JobRequest>, Invalid>,
-) -> Result<Submitted, Problem> {
+async fn submit(app: Arc<App>, headers: &HeaderMap, body: Body, parse: Parse) -> Result<Submitted, Problem> {
     let key = headers.get(IDEMPOTENCY_KEY).map(|key| String::from_utf8_lossy(key.as_bytes()).into_owned());
     let is_valid = |key: &String| (1..=MAX_NAME_BYTES).contains(&key.len());
     require!(
@@ -53,17 +50,40 @@ async fn submit(
         "Idempotency-Key",
         "must be 1 to {MAX_NAME_BYTES} bytes long"
     );
-    let is_quick = body.0.len() <= QUICK_TO_PARSE;
-    let validate = move || validate_jobs(parse(&body)?);
-    let specs = if is_quick {
-        validate()
-    } else {
-        tokio::task::spawn_blocking(validate).await.map_err(anyhow::Error::from)?
-    }?;
+    let specs = validated(body, parse).await?;
     let (owner, is_embedded) = (app.owner.clone(), app.is_embedded);
     app.recorder
         .change(move |editor| accept(editor, &owner, specs, key, is_embedded), |submitted, _| Ok(submitted))
         .await
+}
+
+/// Submits to a copy of the cell.
+pub async fn dry_run(State(app): Shared, body: Body) -> Result<Json<DryRun>, Problem> {
+    let (specs, owner) = (validated(body, parse_several).await?, app.owner.clone());
+    let read = |durable: &Durable<'_>| Ok((durable.store.archive_of(parents(&specs))?, specs));
+    let submit = move |cell: &mut Cell, (archive, specs)| {
+        Ok(cell.submit(&owner, specs, &archive)?.into_iter().map(Target::from).collect())
+    };
+    Ok(Json(DryRun { forecasts: forecasts::run(&app, read, submit).await? }))
+}
+
+fn parse_several(body: &Body) -> Result<Vec<JobRequest>, Invalid> {
+    Ok(body.parse::<Submission>()?.job)
+}
+
+async fn validated(body: Body, parse: Parse) -> Result<Vec<JobSpec>, Problem> {
+    let is_quick = body.0.len() <= QUICK_TO_PARSE;
+    let validate = move || validate_jobs(parse(&body)?);
+    Ok(if is_quick {
+        validate()
+    } else {
+        tokio::task::spawn_blocking(validate).await.map_err(anyhow::Error::from)?
+    }?)
+}
+
+fn parents(specs: &[JobSpec]) -> impl Iterator<Item = JobId> {
+    let after = specs.iter().flat_map(|spec| &spec.after);
+    after.filter_map(|parent| if let Parent::Job(id) = parent { Some(*id) } else { None })
 }
 
 fn accept(
@@ -78,11 +98,7 @@ fn accept(
     {
         return Ok(Submitted { ids: earlier.map(JobId).collect(), warnings: Vec::new() });
     }
-    let parents = specs
-        .iter()
-        .flat_map(|spec| &spec.after)
-        .filter_map(|parent| if let Parent::Job(id) = parent { Some(*id) } else { None });
-    let archive = editor.store().archive_of(parents)?;
+    let archive = editor.store().archive_of(parents(&specs))?;
     let ids = editor.cell(|cell| cell.submit(owner, specs, &archive))?;
     if let (Some(key), Some(first), Some(last)) = (key, ids.first(), ids.last()) {
         editor.write(|store| store.record_submission(owner, &key, first.0..=last.0));
