@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use hdrhistogram::Histogram;
+use hdrhistogram::iterators::IterationValue;
 use itertools::Itertools;
 use ohm_cellstate::{
     NodeId, Proposal, QueueId, Receipt, RefusalKind, SchedulerId, Span, State, Time, TransactionResult,
@@ -267,8 +268,16 @@ impl Tally {
         let queues =
             plan.layout.queues().filter_map(|(id, queue)| Some((queue, self.queues[id.index()].as_ref()?)));
         let results = queues.map(|(queue, ByQueue { waits, wait, flow })| {
+            // The histogram would go through all its buckets for each quantile.
+            let running_count = |count: &mut u64, bucket: IterationValue<u64>| {
+                *count += bucket.count_at_value();
+                Some((*count, Span(waits.median_equivalent(bucket.value_iterated_to()) as i64)))
+            };
+            let buckets = Vec::from_iter(waits.iter_recorded().scan(0, running_count));
             let at = |share: f64| {
-                Span(waits.median_equivalent(waits.value_at_quantile(share)) as i64).as_secs_f64()
+                let rank = (share * waits.len() as f64).ceil() as u64;
+                let bucket = buckets.get(buckets.partition_point(|(count, _)| *count < rank));
+                bucket.map_or(0.0, |(_, wait)| wait.as_secs_f64())
             };
             QueueResult {
                 name: queue.name.clone(),
