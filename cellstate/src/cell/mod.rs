@@ -109,7 +109,16 @@ pub struct Cell {
 
 impl Cell {
     /// Opens a new epoch on a stored state, or on an empty one. No node counts as connected yet.
-    pub fn open(mut state: State, now: Time) -> Self {
+    pub fn open(state: State, now: Time) -> Self {
+        let mut cell = Self::fork(state, now);
+        for node in Vec::from_iter(cell.state.room.nodes().map(|(id, _)| id)) {
+            cell.disconnect(node);
+        }
+        cell
+    }
+
+    /// A cell that goes on from a copy of another's state, in a new epoch, with the same nodes in touch.
+    pub fn fork(mut state: State, now: Time) -> Self {
         assert_eq!(state.scope, Scope::Cell);
         (state.version, state.time) = (state.version.next_epoch(), now.max(state.time));
         let mut cell = Self { state, ..Self::default() };
@@ -120,21 +129,6 @@ impl Cell {
         for stage in cell.state.room.holds().iter().map(|hold| hold.stage).collect::<Vec<_>>() {
             cell.emit(Change::Held { stage, hold: None });
         }
-        let nodes = cell.state.room.nodes().filter(|(_, node)| node.status.presence == Presence::Connected);
-        for node in Vec::from_iter(nodes.map(|(id, _)| id)) {
-            cell.disconnect(node);
-        }
-        cell
-    }
-
-    /// A cell that goes on from a copy of another's state, with the same nodes in touch.
-    pub fn fork(state: State, now: Time) -> Self {
-        let connected = state.room.nodes().filter(|(_, node)| node.status.presence == Presence::Connected);
-        let connected = Vec::from_iter(connected.map(|(id, _)| id));
-        let mut cell = Self::open(state, now);
-        connected
-            .into_iter()
-            .for_each(|node| cell.mark(node, |status| status.presence = Presence::Connected));
         cell
     }
 

@@ -171,7 +171,7 @@ impl Cell {
         }
     }
 
-    pub(super) fn mark(&mut self, id: NodeId, edit: impl FnOnce(&mut NodeStatus)) {
+    fn mark(&mut self, id: NodeId, edit: impl FnOnce(&mut NodeStatus)) {
         let node = self.state.room.node(id);
         let mut status = node.status;
         edit(&mut status);

@@ -171,15 +171,12 @@ impl Reader {
 
     async fn survey(&mut self) -> Result<Survey> {
         let (target, mut sources) = (self.target, Vec::new());
-        let is_wanted = move |task: TaskId| {
-            target.stage.is_none_or(|stage| stage == task.stage) && target.tasks().contains(&task.index.0)
-        };
         loop {
             let mut cursor = self.cursor;
             let read = move |durable: &mut Durable<'_>| {
                 let page = durable.store.attempts_with_output(target.job, &mut cursor, HISTORY_PAGE)?;
                 let (is_last, mut survey) = (page.len() < HISTORY_PAGE, Survey::default());
-                for (past, stands_for_task) in page.into_iter().filter(|(past, _)| is_wanted(past.task)) {
+                for (past, stands_for_task) in page.into_iter().filter(|(past, _)| target.covers(past.task)) {
                     let size = Some(past.report.usage.output.0 as u64);
                     survey.sources.push(Source {
                         attempt: past.id,
@@ -196,7 +193,7 @@ impl Reader {
                         (durable.state, targets::find_target(target, durable.state, durable.store)?);
                     let live = target.stages(&found.job).flat_map(|stage| state.attempts_of(stage));
                     survey.sources.extend(
-                        live.filter(|live| !live.is_queued && live.counts() && is_wanted(live.task)).map(
+                        live.filter(|live| !live.is_queued && live.counts() && target.covers(live.task)).map(
                             |live| {
                                 let node = state.room().node(live.charge.node).spec.name.clone();
                                 Source {
