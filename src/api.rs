@@ -83,6 +83,7 @@ pub struct JobView {
     pub owner: Name,
     pub queue: Name,
     pub priority: i32,
+    pub deadline: Option<Timestamp>,
     pub after: Vec<JobId>,
     pub submitted: Timestamp,
     pub finished: Option<Timestamp>,

@@ -2,10 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use ohm_cellstate::{Invalid, QueueSpec, Span, Terms};
+use ohm_cellstate::{Invalid, Mapping, QueueSpec, Sharing, Span, Terms, UserSpec};
 use ohm_schedulers::{Lineup, SchedulerSpec};
 use serde::Deserialize;
 
+use crate::account;
 use crate::files::Document;
 
 #[derive(Clone, Debug)]
@@ -25,6 +26,9 @@ struct ConfigFile {
     history: Retention,
     scheduler: Vec<SchedulerSpec>,
     queue: Vec<QueueSpec>,
+    user: Vec<UserSpec>,
+    mapping: Vec<Mapping>,
+    half_life: Option<Span>,
 }
 
 /// How much of the past is kept. The oldest goes when any of these is passed.
@@ -44,7 +48,8 @@ impl Default for Retention {
 
 impl Config {
     /// The top-level keys that only a configuration has.
-    pub const OWN_KEYS: [&str; 4] = ["lost_after", "kill_grace", "history", "scheduler"];
+    pub const OWN_KEYS: [&str; 6] =
+        ["half_life", "mapping", "lost_after", "kill_grace", "history", "scheduler"];
 
     pub fn load(path: Option<&Path>) -> Result<Self, Invalid> {
         let Some(path) = path else { return Self::validate(ConfigFile::default()) };
@@ -57,11 +62,15 @@ impl Config {
 
     fn validate(file: ConfigFile) -> Result<Self, Invalid> {
         let terms = Terms::new(file.lost_after, file.kill_grace)?;
-        Ok(Self {
-            lineup: Lineup::new(file.scheduler, file.queue)?,
-            terms,
-            history: file.history,
-            file: None,
-        })
+        let mut sharing = Sharing {
+            queues: file.queue,
+            users: file.user,
+            mappings: file.mapping,
+            half_life: file.half_life,
+        };
+        if sharing.names_groups() {
+            sharing.add_groups(account::name(), account::groups());
+        }
+        Ok(Self { lineup: Lineup::new(file.scheduler, sharing)?, terms, history: file.history, file: None })
     }
 }

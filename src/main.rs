@@ -1,5 +1,6 @@
 //! The `ohm` program: the server, the agent and its keeper, and the command line.
 
+mod account;
 mod agent;
 mod api;
 mod cli;
@@ -10,6 +11,7 @@ mod home;
 mod protocol;
 mod server;
 mod store;
+mod yarn;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use bytes::Bytes as Data;
 use ohm_cellstate::{
-    AttemptId, Bytes, Devices, JobId, Name, NodeId, NodeSpec, Report, Rules, Span, StageId, TaskIndex, Terms,
-    Time,
+    AttemptId, Bytes, Devices, JobId, Load, Name, NodeId, NodeSpec, Report, Rules, Span, StageId, TaskIndex,
+    Terms, Time,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -92,7 +92,7 @@ pub enum ToServer {
     /// `sent` is on the agent's boot clock, and comes back in the acknowledgement.
     Heartbeat {
         sent: Time,
-        load: f64,
+        reading: Reading,
     },
     Ended(Vec<Ended>),
     Samples(Vec<Sample>),
@@ -100,6 +100,13 @@ pub enum ToServer {
         request: u64,
         reply: LogReply,
     },
+}
+
+/// How busy an agent's machine is.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Reading {
+    pub load_average: f64,
+    pub load: Load,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -118,21 +118,32 @@ impl Observer for Results {
     }
 }
 
-pub fn run(settings: Settings) -> Result<Measured> {
-    let clock = Clock::start(Time::default());
-    let mut cell = Cell::open(State::default(), clock.now());
-    let specs = (0..settings.threads).map(|thread| SchedulerSpec {
-        placement: if settings.is_plain_omega { Placement::Random } else { Placement::default() },
-        avoid_conflicts: !settings.is_plain_omega,
-        ..SchedulerSpec::new(&format!("bench-{thread}"), PolicyName::default())
-    });
-    let seatings = Lineup::new(specs.collect(), Vec::new())?.install(&mut cell)?;
-    for (number, (cpu, gib)) in (0..settings.nodes).zip(NODES.into_iter().cycle()) {
+pub(crate) fn join_mixed_nodes(cell: &mut Cell, nodes: u32) -> Result<()> {
+    for (number, (cpu, gib)) in (0..nodes).zip(NODES.into_iter().cycle()) {
         cell.join(NodeSpec::new(
             &format!("n-{number}"),
             Amounts::new(Milli(cpu), Bytes(gib * GIB), Milli(0)),
         ))?;
     }
+    Ok(())
+}
+
+pub(crate) fn mixed_stages() -> [StageSpec; TASKS.len()] {
+    TASKS.map(|(cpu, mib)| {
+        StageSpec::new(1, Shape::from(Amounts::new(Milli(cpu), Bytes(mib << 20), Milli(0))))
+    })
+}
+
+pub fn run(settings: Settings) -> Result<Measured> {
+    let clock = Clock::start(Time::default());
+    let mut cell = Cell::open(State::default(), clock.now());
+    let specs = (0..settings.threads).map(|thread| SchedulerSpec {
+        placement: settings.is_plain_omega.then_some(Placement::Random),
+        avoid_conflicts: !settings.is_plain_omega,
+        ..SchedulerSpec::new(&format!("bench-{thread}"), PolicyName::default())
+    });
+    let seatings = Lineup::new(specs.collect(), Default::default())?.install(&mut cell)?;
+    join_mixed_nodes(&mut cell, settings.nodes)?;
     let capacity = cell.state().room().ledger().capacity().cpu.0;
     let results = Arc::new(Results {
         placed: seatings.iter().map(|_| Mutex::default()).collect(),
@@ -148,9 +159,7 @@ pub fn run(settings: Settings) -> Result<Measured> {
         worker: Worker::new(&shared, |cell| Scheduler::new(seating, cell)),
         shared: &shared,
         owner: "bench".into(),
-        stages: TASKS.map(|(cpu, mib)| {
-            StageSpec::new(1, Shape::from(Amounts::new(Milli(cpu), Bytes(mib << 20), Milli(0))))
-        }),
+        stages: mixed_stages(),
         unasked_cpu: capacity * i64::from(settings.fullness_percent) / 100 / i64::from(settings.threads),
         waiting: 0,
         running: Vec::new(),

@@ -1,8 +1,10 @@
 //! The simulator and the benchmarks. They use the production cell and schedulers, or drive the real binary from outside.
 
+pub mod backlog;
 pub mod commit;
 pub mod conflicts;
 pub mod lab;
+pub mod policies;
 pub mod report;
 pub mod scenario;
 pub mod service;

@@ -1,8 +1,8 @@
 //! Simulated work: a job as the cell sees it, and what only the simulator knows, such as how long its tasks take.
 
 use ohm_cellstate::{
-    Amounts, Bytes, Input, Invalid, JobRequest, JobSpec, Milli, Name, Parent, Profile, Program, Resource,
-    Shape, Span, StageIndex, StageSpec, TaskIndex, Time, require, validate_jobs,
+    Amounts, Bytes, Invalid, JobRequest, JobSpec, Milli, Name, Parent, Program, Resource, Shape, Span,
+    StageIndex, StageSpec, TaskIndex, Time, require, validate_jobs,
 };
 use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
@@ -33,8 +33,8 @@ pub struct Arrival {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Work {
     pub durations: Durations,
-    pub profile: Option<Profile>,
-    pub inputs: Inputs,
+    /// So much input for each task, on nodes that are drawn once the cell is known.
+    pub unplaced_input: Option<Bytes>,
 }
 
 /// At speed 1.
@@ -44,18 +44,6 @@ pub enum Durations {
     Endless,
     Same(Span),
     Each(Vec<Span>),
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub enum Inputs {
-    #[default]
-    None,
-    /// One for all tasks, or one each.
-    Listed(Vec<Input>),
-    /// So much for each task, on nodes that are drawn once the cell is known.
-    Unplaced(Bytes),
-    /// So much for each task, from wherever the tasks of the job's first stage ran.
-    Shuffled(Bytes),
 }
 
 impl Durations {
@@ -166,12 +154,8 @@ impl Hidden {
         let take = |from: &mut JobRequest| JobRequest {
             at: from.at.take(),
             user: from.user.take(),
-            deadline: from.deadline.take(),
             duration: from.duration.take(),
             durations: from.durations.take(),
-            profile: from.profile.take(),
-            inputs: from.inputs.take(),
-            queue: from.queue.clone(),
             ..JobRequest::default()
         };
         let count_durations = |request: &mut JobRequest| {
@@ -190,8 +174,8 @@ impl Hidden {
             None => Ok((work(&job, &job, &spec)?, spec)),
             Some(own) => {
                 let place = format!("stage {:?}", spec.name);
-                let is_jobs = own.at.is_some() || own.user.is_some() || own.deadline.is_some();
-                require!(!is_jobs, place, "`at`, `user` and `deadline` belong to the job, not to a stage");
+                let is_jobs = own.at.is_some() || own.user.is_some();
+                require!(!is_jobs, place, "`at` and `user` belong to the job, not to a stage");
                 Ok((work(own, &job, &spec).map_err(|fault| fault.within(place))?, spec))
             }
         };
@@ -208,10 +192,10 @@ impl Hidden {
             after: spec.after.into_iter().map(key).collect(),
             name: spec.name,
             user: job.user.map(|user| user.0.into()),
-            queue: job.queue.map(Name::from),
+            queue: spec.queue,
             priority: spec.priority,
             gang: spec.gang,
-            deadline: job.deadline,
+            deadline: spec.deadline,
         })
     }
 }
@@ -236,17 +220,5 @@ fn work(own: &JobRequest, job: &JobRequest, spec: &StageSpec) -> Result<Work, In
             Durations::Endless
         }
     };
-    let inputs = match own.inputs.as_ref().or(job.inputs.as_ref()) {
-        Some(inputs) => {
-            let listed = inputs.len();
-            require!(
-                listed == 1 || listed == tasks,
-                "inputs",
-                "lists {listed}; give one, or one for each of {tasks} tasks"
-            );
-            Inputs::Listed(inputs.clone())
-        }
-        None => Inputs::None,
-    };
-    Ok(Work { durations, profile: own.profile.or(job.profile), inputs })
+    Ok(durations.into())
 }

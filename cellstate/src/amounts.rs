@@ -80,6 +80,7 @@ impl Amounts {
         self.named.iter().find(|(own, _)| **own == *name).map_or(0, |(_, count)| *count)
     }
 
+    #[inline]
     pub fn get(&self, resource: &Resource) -> i64 {
         match resource {
             Resource::Cpu => self.cpu.0,
@@ -131,6 +132,36 @@ impl Amounts {
         total
     }
 
+    /// Each amount times `factor`, rounded towards zero.
+    pub fn scaled(&self, factor: f64) -> Self {
+        let scale = |amount: i64| (amount as f64 * factor) as i64;
+        let mut scaled =
+            Self::new(Milli(scale(self.cpu.0)), Bytes(scale(self.memory.0)), Milli(scale(self.gpu.0)));
+        self.named.iter().for_each(|(name, count)| scaled.add_named(name, scale(*count)));
+        scaled
+    }
+
+    /// The resource of which it has the largest fraction of `total`, and that fraction.
+    pub fn dominant(&self, total: &Self) -> Option<(Resource, f64)> {
+        let mut best = None;
+        self.for_each(|resource, amount| {
+            let (total, least) = (total.get(resource), best.as_ref().map_or(0.0, |(_, fraction)| *fraction));
+            if total > 0 && amount as f64 / total as f64 > least {
+                best = Some((resource.clone(), amount as f64 / total as f64));
+            }
+        });
+        best
+    }
+
+    /// Quicker than [`Amounts::iter`], and it does not leave out what is zero.
+    #[inline(always)]
+    fn for_each(&self, mut visit: impl FnMut(&Resource, i64)) {
+        visit(&Resource::Cpu, self.cpu.0);
+        visit(&Resource::Memory, self.memory.0);
+        visit(&Resource::Gpu, self.gpu.0);
+        self.named.iter().for_each(|(name, count)| visit(&Resource::Named(name.clone()), *count));
+    }
+
     /// The resources whose amount is not zero.
     pub fn iter(&self) -> impl Iterator<Item = (Resource, i64)> {
         [(Resource::Cpu, self.cpu.0), (Resource::Memory, self.memory.0), (Resource::Gpu, self.gpu.0)]
@@ -165,21 +196,25 @@ impl Amounts {
 
     /// The largest fraction of `total` in any resource, divided by `weight`. A total of zero is ignored.
     pub fn dominant_share(&self, total: &Self, weight: Milli) -> Share {
+        self.largest_share(|resource| total.get(resource), weight).unwrap_or_else(|| Share::new(0, 1, weight))
+    }
+
+    /// The same, for totals that are worked out as needed. None if it has nothing of which there is a total.
+    #[inline(always)]
+    pub(crate) fn largest_share(&self, total_of: impl Fn(&Resource) -> i64, weight: Milli) -> Option<Share> {
         let mut largest = (0, 1);
-        let mut consider = |used: i64, total: i64| {
-            if total > 0
-                && i128::from(used) * i128::from(largest.1) > i128::from(largest.0) * i128::from(total)
-            {
-                largest = (used, total);
-            }
-        };
-        consider(self.cpu.0, total.cpu.0);
-        consider(self.memory.0, total.memory.0);
-        consider(self.gpu.0, total.gpu.0);
-        for (name, count) in &self.named {
-            consider(*count, total.count_of(name));
-        }
-        Share::new(largest.0, largest.1, weight)
+        self.for_each(
+            #[inline(always)]
+            |resource, used| {
+                let total = if used > 0 { total_of(resource) } else { 0 };
+                if total > 0
+                    && i128::from(used) * i128::from(largest.1) > i128::from(largest.0) * i128::from(total)
+                {
+                    largest = (used, total);
+                }
+            },
+        );
+        (largest.0 > 0).then(|| Share::new(largest.0, largest.1, weight))
     }
 }
 
@@ -199,9 +234,19 @@ impl Share {
     /// The share of whoever has no weight: after everyone else.
     pub const LAST: Self = Self(u128::MAX);
 
+    /// All of something, at a weight of 1.
+    pub const WHOLE: Self = Self((1 << 64) / Milli::ONE.0 as u128);
+
+    #[inline]
     pub fn new(used: i64, total: i64, weight: Milli) -> Self {
         let divisor = total.max(0) as u128 * weight.0.max(0) as u128;
         ((used.max(0) as u128) << 64).checked_div(divisor).map_or(Self::LAST, Self)
+    }
+
+    /// In the same order, and exact for any share that has a weight of 1.
+    #[inline]
+    pub fn as_i64(self) -> i64 {
+        self.0.try_into().unwrap_or(i64::MAX)
     }
 
     pub fn as_f64(self) -> f64 {

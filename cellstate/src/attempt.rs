@@ -201,7 +201,7 @@ impl Attempts {
         &self.slots
     }
 
-    pub fn on_node(&self, node: NodeId) -> impl ExactSizeIterator<Item = &Attempt> {
+    pub fn on_node(&self, node: NodeId) -> impl ExactSizeIterator<Item = &Attempt> + Clone {
         self.by_node.get(node.index()).map_or(&[][..], SmallVec::as_slice).iter().map(|slot| self.at(*slot))
     }
 

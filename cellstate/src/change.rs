@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Abort, Account, AccountId, Ask, AttemptId, Charge, Hold, Job, JobId, Layout, NodeId, NodeSpec,
-    NodeStatus, OccupantId, Outcome, Report, SchedulerId, Shape, ShapeId, Stage, StageId, StopReason, TaskId,
-    TaskSet, Time, Version,
+    NodeStatus, OccupantId, Outcome, Recurrence, Report, SchedulerId, Shape, ShapeId, Span, Stage, StageId,
+    StopReason, Strain, TaskId, TaskSet, Time, Version,
 };
 
 /// The changes of one critical section.
@@ -98,6 +98,19 @@ pub enum Change {
         reason: StopReason,
     },
     Ended(Ending),
+
+    /// Every user's present use is added to their past, which fades a step.
+    UseSampled,
+    Strained {
+        node: NodeId,
+        strain: Strain,
+    },
+    /// One of the stage's tasks has succeeded, and would have taken so long on a standard node.
+    Timed {
+        stage: StageId,
+        recurrence: Option<Recurrence>,
+        took: Span,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -201,6 +214,7 @@ impl Change {
             Aborted { stage, .. } | Revived { stage, .. } | Rescaled { stage, .. } => Some(stage.job),
             Configured(_) | NodeSet { .. } | ShapeDefined { .. } | AccountOpened(_) | Occupied { .. } => None,
             Vacated { .. } | Held { .. } | Twinned { .. } | Stopping { .. } => None,
+            UseSampled | Strained { .. } | Timed { .. } => None,
         }
     }
 }

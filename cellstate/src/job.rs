@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use crate::attempt::LiveList;
 use crate::{
     AccountId, Ask, Fate, JobId, Name, NodeId, Outcome, QueueId, ShapeId, Span, StageId, StageIndex,
-    StageSpec, Start, TaskIndex, TaskSet, Time,
+    StageSpec, Start, TaskIndex, TaskSet, Time, Timing,
 };
 
 /// The state of a job or a task, as users see it.
@@ -143,6 +143,10 @@ struct Setbacks {
     suspects: Vec<NodeId>,
 }
 
+/// How many of a stage's tasks have succeeded on each node.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Output(BTreeMap<NodeId, u32>);
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Stage {
     pub spec: StageSpec,
@@ -154,6 +158,9 @@ pub struct Stage {
     pub running: u32,
     pub succeeded: u32,
     setbacks: Option<Box<Setbacks>>,
+    pub(crate) timing: Option<Box<Timing>>,
+    /// Only if another stage comes after it.
+    pub(crate) output: Option<Box<Output>>,
     /// The slots of its live attempts, in states that track attempts.
     #[serde(skip)]
     pub(crate) live: LiveList,
@@ -174,6 +181,8 @@ impl Stage {
             running: 0,
             succeeded: 0,
             setbacks: None,
+            timing: None,
+            output: None,
             live: LiveList::default(),
         }
     }
@@ -311,7 +320,10 @@ impl Stage {
         at: Time,
     ) {
         match fate {
-            Fate::Succeeded => self.succeeded += 1,
+            Fate::Succeeded => {
+                self.succeeded += 1;
+                self.output.iter_mut().for_each(|output| *output.0.entry(node).or_default() += 1);
+            }
             Fate::Requeued => self.waiting.insert(task),
             Fate::Delayed { .. } => self.setbacks.get_or_insert_default().delayed.insert(task),
             Fate::Failed => self.aborted_mut(Abort::Failed).insert(task),
@@ -363,6 +375,8 @@ pub struct Job {
     pub priority: i32,
     pub gang: bool,
     pub submitted: Time,
+    /// It is soft: missing it stops nothing.
+    pub deadline: Option<Time>,
     pub after: Vec<JobId>,
     /// Those of `after` that have not yet succeeded.
     pub awaited: BTreeSet<JobId>,
@@ -388,6 +402,18 @@ impl Job {
         let mut counts = TaskCounts::default();
         self.stages.iter().for_each(|stage| counts += stage.counts());
         counts
+    }
+
+    /// Whether it has had a stage that could start, and so counts against `max_running_jobs`.
+    pub fn is_under_way(&self) -> bool {
+        self.stages.iter().any(|stage| stage.opened.is_some())
+    }
+
+    /// The nodes that have output of a stage's parents, each with a number of their tasks. A node may come twice.
+    pub fn parents_output(&self, index: StageIndex) -> impl Iterator<Item = (NodeId, u32)> {
+        let outputs =
+            self.stage(index).spec.after.iter().filter_map(|parent| self.stage(*parent).output.as_ref());
+        outputs.flat_map(|output| &output.0).map(|(node, tasks)| (*node, *tasks))
     }
 
     /// The state that it ends in, once nothing of it runs or waits.

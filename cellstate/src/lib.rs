@@ -21,6 +21,7 @@ mod snapshot;
 mod spec;
 mod state;
 mod task_set;
+mod timing;
 mod transaction;
 mod units;
 
@@ -30,16 +31,17 @@ pub use cell::{Archive, Cell, News, Rejected, Target};
 pub use change::{Batch, Change, Ending, Fate, Placement, Start};
 pub use ids::*;
 pub use job::{Abort, Job, Stage, TaskCounts, TaskPhase, TaskRecord, WorkState};
-pub use layout::{Bound, Layout, Queue, Seat};
+pub use layout::{Bound, Gate, Layout, Lending, Queue, Seat};
 pub use refusal::{Refusal, RefusalKind};
 pub use replica::{Replica, Scope};
 pub use room::{
-    Account, Admission, Ask, BLOCK, Charge, Devices, Hold, Ledger, Node, NodeState, NodeStatus, Presence,
-    Room, SpanRule, Standing, nodes_in,
+    Account, Admission, Ask, BLOCK, Charge, Devices, Hold, Ledger, Load, Node, NodeState, NodeStatus,
+    Presence, Room, SpanRule, Standing, Strain, nodes_in,
 };
 pub use snapshot::Snapshot;
 pub use spec::*;
 pub use state::State;
 pub use task_set::TaskSet;
+pub use timing::{Recurrence, Timing};
 pub use transaction::*;
 pub use units::{Bytes, Milli, Span, Time};

@@ -24,6 +24,8 @@ pub const MAX_GANG_TASKS: u64 = 100_000;
 pub const MAX_STAGES: usize = 1_000;
 pub const MAX_JOBS_PER_SUBMISSION: usize = 100_000;
 pub const MAX_RETRIES: u32 = 1_000;
+/// The nodes of one input.
+pub const MAX_COPIES: usize = 1_000;
 pub const MAX_PORTS: u32 = 1_000;
 /// Linux refuses a longer argument or variable (`MAX_ARG_STRLEN`, which counts the final NUL).
 pub const MAX_ARGUMENT_BYTES: usize = 128 * 1024 - 1;
@@ -34,6 +36,8 @@ pub const MAX_LOSSES: u32 = 5;
 
 pub const MAX_FALLBACKS: usize = 16;
 pub const MAX_HOLDS: usize = 64;
+/// The tasks that one round of evictions makes room for, unless they are a gang.
+pub const MAX_PREEMPTING_TASKS: u32 = 256;
 pub const MAX_STANDING_CLAIMS: usize = 256;
 /// A hold that its scheduler does not renew lapses after this long.
 pub const HOLD_LIFETIME: Span = Span::from_secs(60);

@@ -1,6 +1,6 @@
 //! Why a claim, an eviction or a hold was not granted.
 
-use crate::{JobId, Name, NodeState, QueueId, Resource};
+use crate::{JobId, Name, NodeState, QueueId, Resource, Time};
 
 #[derive(Clone, Debug, PartialEq, Eq, strum::EnumDiscriminants)]
 #[strum_discriminants(
@@ -50,6 +50,8 @@ pub enum Refusal {
     },
     /// The node has `max_per_node` of the stage's tasks.
     Crowded,
+    /// It offers less than it has, because of its load. Only schedulers that heed that say so, never the commit.
+    Overloaded,
     Held {
         job: JobId,
     },
@@ -62,6 +64,8 @@ pub enum Refusal {
     NotEvictable,
     /// The job would start without these evictions, or would not start with them.
     PointlessEviction,
+    /// Nothing that it may evict would make room. With a time, that may well have changed by then.
+    NoVictims(Option<Time>),
     /// The nodes will never have the room, or there are too many holds.
     Unholdable,
 }

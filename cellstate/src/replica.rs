@@ -38,7 +38,8 @@ impl Replica {
             Scope::Cell => return Self { state: source.clone(), draft: Vec::new() },
             Scope::Thread { .. } => {
                 let State { version, time, issued, .. } = *source;
-                State { scope, version, time, issued, room: source.room.clone(), ..State::default() }
+                let (room, timings) = (source.room.clone(), source.timings.clone());
+                State { scope, version, time, issued, room, timings, ..State::default() }
             }
         };
         for job in source.jobs.values().filter(|job| scope.covers(job, source.layout())) {
@@ -56,10 +57,10 @@ impl Replica {
 
     /// Applies the next batch. `before` first sees each run of changes that are [alike](Change::is_like).
     #[inline]
-    pub fn catch_up(&mut self, batch: &Batch, mut before: impl FnMut(&[Change])) {
+    pub fn catch_up(&mut self, batch: &Batch, before: impl FnMut(&[Change], &State)) {
         assert_eq!(batch.from, self.state.version, "a replica takes every batch, in order");
         assert!(self.draft.is_empty(), "changes are applied to the true state");
-        self.state.apply_in_runs(batch, Change::is_like, |run, _| before(run));
+        self.state.apply_in_runs(batch, Change::is_like, before);
     }
 
     #[inline]

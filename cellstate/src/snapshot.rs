@@ -6,12 +6,13 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::state::Issued;
+use crate::timing::Timings;
 use crate::{
     Account, Attempt, AttemptId, Charge, Job, Layout, NodeId, NodeSpec, NodeStatus, OccupantId, Scope, Shape,
     ShapeId, State, Time, Version,
 };
 
-/// Holds are left out: their schedulers ask for them again.
+/// Holds and loads are left out: schedulers ask for the one again, and nodes report the other.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Snapshot<'a> {
     version: Version,
@@ -25,6 +26,7 @@ pub struct Snapshot<'a> {
     attempts: Vec<Cow<'a, Attempt>>,
     twins: Vec<(AttemptId, AttemptId)>,
     occupants: Vec<(OccupantId, Charge)>,
+    timings: Cow<'a, Timings>,
 }
 
 impl State {
@@ -50,6 +52,7 @@ impl State {
             attempts: self.attempts().map(Cow::Borrowed).collect(),
             twins,
             occupants: self.occupants.iter().map(|(id, charge)| (*id, *charge)).collect(),
+            timings: Cow::Borrowed(&self.timings),
         }
     }
 }
@@ -57,7 +60,8 @@ impl State {
 impl From<Snapshot<'_>> for State {
     fn from(snapshot: Snapshot<'_>) -> Self {
         let Snapshot { version, time, issued, .. } = snapshot;
-        let mut state = State { version, time, issued, ..State::default() };
+        let mut state =
+            State { version, time, issued, timings: snapshot.timings.into_owned(), ..State::default() };
         state.room.ledger.configure(snapshot.layout);
         for (id, (spec, status)) in (0..).map(NodeId).zip(&snapshot.nodes) {
             state.room.set_node(id, spec, *status);
@@ -68,6 +72,7 @@ impl From<Snapshot<'_>> for State {
         for account in snapshot.accounts.iter() {
             state.room.ledger.open(Account { used: Default::default(), ..account.clone() });
         }
+        state.room.ledger.sum_past();
         for job in snapshot.jobs {
             let mut job = Box::new(job.into_owned());
             job.stages.iter_mut().for_each(|stage| stage.live = Default::default());

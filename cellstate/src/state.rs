@@ -6,9 +6,10 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::attempt::Attempts;
+use crate::timing::Timings;
 use crate::{
-    Attempt, AttemptId, Batch, Change, Charge, Ending, Fate, Job, JobId, Layout, NodeId, OccupantId, Outcome,
-    Placement, Room, Scope, Stage, StageId, Start, StopReason, TaskId, TaskSet, Time, Version,
+    Amounts, Attempt, AttemptId, Batch, Change, Charge, Ending, Fate, Job, JobId, Layout, NodeId, OccupantId,
+    Outcome, Placement, Room, Scope, Stage, StageId, Start, StopReason, TaskId, TaskSet, Time, Version,
 };
 
 /// Few enough that what is read for them is still in the nearest cache when it is used.
@@ -27,6 +28,7 @@ pub struct State {
     pub(crate) attempts: Attempts,
     pub(crate) occupants: BTreeMap<OccupantId, Charge>,
     pub(crate) issued: Issued,
+    pub(crate) timings: Timings,
     /// How many stages have tasks ready to place.
     pub(crate) ready_stages: usize,
 }
@@ -73,6 +75,18 @@ impl State {
         self.ready_stages > 0
     }
 
+    /// By queue, each including its descendants: what its jobs have and what is ready to start.
+    pub fn demands(&self) -> Vec<Amounts> {
+        let mut demands = vec![Amounts::default(); self.layout().queue_slots()];
+        for (job, stage) in self.jobs().flat_map(|job| job.stages.iter().map(move |stage| (job, stage))) {
+            let ready = stage.opened.map_or(0, |_| stage.waiting.len() + stage.queued);
+            for (queue, _) in self.layout().ancestry(job.queue) {
+                demands[queue.index()].add(&stage.spec.shape.demand, (stage.running + ready).into());
+            }
+        }
+        demands
+    }
+
     pub fn last_job_id(&self) -> JobId {
         JobId(self.issued.job)
     }
@@ -91,7 +105,7 @@ impl State {
         self.attempts.slots().iter().flatten()
     }
 
-    pub fn attempts_on(&self, node: NodeId) -> impl ExactSizeIterator<Item = &Attempt> {
+    pub fn attempts_on(&self, node: NodeId) -> impl ExactSizeIterator<Item = &Attempt> + Clone {
         self.attempts.on_node(node)
     }
 
@@ -198,6 +212,12 @@ impl State {
             Change::ShapeDefined { id, shape } => self.room.define_shape(*id, shape.clone()),
             Change::AccountOpened(account) => self.room.ledger.open((**account).clone()),
             Change::Held { stage, hold } => self.room.set_hold(*stage, hold.as_deref().cloned()),
+            Change::UseSampled => self.room.ledger.sample_use(),
+            Change::Strained { node, strain } => self.room.set_strain(*node, *strain),
+            Change::Timed { stage, recurrence, took } => {
+                self.edit_stage(*stage, |stage, _, _| stage.timing.get_or_insert_default().add(*took));
+                recurrence.iter().for_each(|recurrence| self.timings.add(*recurrence, *took));
+            }
             Change::Occupied { id, charge } => {
                 self.issued.occupant = id.0;
                 self.room.charge(charge.shape, [*charge], None, 1);

@@ -80,7 +80,16 @@ pub struct HoldRequest {
     /// Where it may be. The cost of planning grows with their number.
     pub nodes: Vec<NodeId>,
     /// Stopped only if the hold is granted, and can start as soon as they have.
-    pub evictions: Vec<AttemptId>,
+    pub evictions: Evictions,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Evictions {
+    #[default]
+    None,
+    Named(Vec<AttemptId>),
+    /// The cell, which alone has the attempts, chooses the victims and the nodes, for as many tasks as the shares allow.
+    Fewest,
 }
 
 /// Tasks that the cell may place on the scheduler's behalf, in room that comes free.
@@ -90,6 +99,16 @@ pub struct StandingClaim {
     pub tasks: u32,
     /// Sorted; none means any node that admits them.
     pub nodes: Option<Arc<[NodeId]>>,
+    /// A task goes only to a node that has its input.
+    pub is_local: bool,
+    /// A task goes only to a node that is [within its offer](crate::Room::is_within_offer).
+    pub heeds_load: bool,
+}
+
+impl StandingClaim {
+    pub fn anywhere(stage: StageId, tasks: u32) -> Self {
+        Self { stage, tasks, nodes: None, is_local: false, heeds_load: false }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

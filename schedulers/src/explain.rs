@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use ohm_cellstate::{
-    Amounts, Bound, Job, NodeId, Refusal, RefusalKind, Resource, Stage, StageIndex, State, Time,
+    Amounts, Bound, Job, NodeId, Refusal, RefusalKind, Resource, Span, Stage, StageIndex, State, Time,
 };
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +30,7 @@ pub enum Reason {
     Limit,
     Unplaceable,
     Behind,
+    Locality,
     Refused,
     PolicyFailed,
     Undecided,
@@ -75,6 +76,7 @@ pub(crate) fn explain_wait(
     job: &Job,
     index: StageIndex,
     wait: Option<&Wait>,
+    heeds_load: bool,
     now: Time,
 ) -> Explanation {
     if let Some(detail) = explain_unplaceable(state, job, index) {
@@ -88,14 +90,21 @@ pub(crate) fn explain_wait(
         Some(Wait::Behind(other)) => {
             (Reason::Behind, format!("job {other} is ahead of it, and must start first"))
         }
+        Some(Wait::FarFromInput(until)) => (
+            Reason::Locality,
+            format!("it waits up to {} more for room nearer its input", (*until - now).max(Span::ZERO)),
+        ),
         Some(Wait::Limit(refusal)) => (Reason::Limit, describe_limit(state, job, refusal)),
         Some(Wait::Refused(refusal, _)) => (
             Reason::Refused,
             format!("the commit keeps refusing it: {}", describe(job.stage(index), refusal)),
         ),
-        Some(Wait::NoRoom | Wait::Unplaceable) => (Reason::NoRoom, explain_no_room(state, job, index, now)),
+        Some(Wait::NoRoom | Wait::Unplaceable) => {
+            (Reason::NoRoom, explain_no_room(state, job, index, heeds_load, now))
+        }
     };
     match state.room().holds().iter().find(|hold| hold.stage.job == job.id) {
+        Some(hold) if hold.preempts => detail += "; other tasks are being evicted for it",
         Some(hold) if hold.start > now => {
             detail += &format!("; room is held for it, and expected in {}", hold.start - now)
         }
@@ -105,10 +114,13 @@ pub(crate) fn explain_wait(
     Explanation { reason, detail }
 }
 
-fn explain_no_room(state: &State, job: &Job, index: StageIndex, now: Time) -> String {
+fn explain_no_room(state: &State, job: &Job, index: StageIndex, heeds_load: bool, now: Time) -> String {
     let (room, stage, ask) = (state.room(), job.stage(index), job.ask(index, now));
-    let nodes =
-        tally(state, stage, room.nodes().map(|(id, _)| (id, room.admits(&ask, id).map(drop))), "free ");
+    let answer = |id| {
+        room.admits(&ask, id)?;
+        if heeds_load && !room.is_within_offer(ask.shape, id) { Err(Refusal::Overloaded) } else { Ok(()) }
+    };
+    let nodes = tally(state, stage, room.nodes().map(|(id, _)| (id, answer(id))), "free ");
     match job.gang {
         true => {
             format!("there is no room for all {} tasks of the gang at once: {nodes}", job.counts().total())
@@ -167,6 +179,7 @@ fn describe(stage: &Stage, refusal: &Refusal) -> String {
             format!("no match for selector {}", terms.join(","))
         }
         Refusal::Tainted => "a taint that it does not tolerate".into(),
+        Refusal::Overloaded => "too high a load".into(),
         Refusal::Crowded => format!("max_per_node ({}) reached", shape.max_per_node.unwrap_or(0)),
         Refusal::Held { job } => format!("room held for job {job}"),
         Refusal::Rule(rule) => format!("forbidden by rule {rule}"),

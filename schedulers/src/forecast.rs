@@ -31,7 +31,7 @@ pub struct ExpectedStart {
     pub position: usize,
     /// How many tasks start on each node at that moment.
     pub nodes: BTreeMap<Name, u32>,
-    /// Before it, tasks end that have no estimate and no time limit.
+    /// Before it, tasks end of whose duration nothing is known.
     pub is_guess: bool,
 }
 
@@ -147,9 +147,11 @@ impl Run {
         let now = self.cell.now();
         let deadlines = Vec::from_iter(self.schedulers.iter().map(|thread| thread.next_deadline(now)));
         let end = self.ends.peek().map(|Reverse((end, _))| *end);
+        let eviction = self.schedulers.iter().filter_map(Scheduler::next_eviction).min();
         let next = deadlines.iter().copied().chain([end, self.cell.next_deadline()]).flatten().min();
-        let is_needed =
-            |next: &Time| !self.awaited.is_empty() && (end.is_some() || *next < self.last_end + QUIET);
+        let is_needed = |next: &Time| {
+            !self.awaited.is_empty() && (end.or(eviction).is_some() || *next < self.last_end + QUIET)
+        };
         let Some(next) = next.filter(is_needed) else { return false };
         self.cell.advance(next);
         while let Some(&Reverse((_, id))) = self.ends.peek().filter(|Reverse((end, _))| *end <= next) {
@@ -168,9 +170,10 @@ impl Run {
     fn end(&mut self, id: AttemptId) {
         let state = self.cell.state();
         let Some(attempt) = state.attempt(id) else { return };
-        let is_unknown = state
-            .stage(attempt.task.stage_id())
-            .is_some_and(|stage| stage.spec.rules.estimate.or(stage.spec.rules.time_limit).is_none());
+        let is_unknown = state.job(attempt.task.job).is_some_and(|job| {
+            job.stage(attempt.task.stage).spec.rules.time_limit.is_none()
+                && state.known_timing(job, attempt.task.stage).is_none()
+        });
         let exit = match attempt.stop {
             _ if attempt.is_queued => Exit::Returned,
             Some(_) => Exit::Stopped,

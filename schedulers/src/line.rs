@@ -1,27 +1,10 @@
 //! A line: waiting stages that are alike, in their policy's order. If the first cannot start, neither can the rest.
 
-use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use ohm_cellstate::{
-    AccountId, Amounts, Job, JobId, Ledger, QueueId, Refusal, ShapeId, Share, Span, StageId, Time,
-};
+use ohm_cellstate::{AccountId, Amounts, JobId, QueueId, Refusal, ShapeId, Span, StageId, Time};
 
-/// A policy's order within a line; the lowest goes first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Rank {
-    pub priority: Reverse<i32>,
-    pub share: Share,
-}
-
-impl Rank {
-    pub fn by_priority(job: &Job) -> Self {
-        Self { priority: Reverse(job.priority), share: Share::default() }
-    }
-}
-
-/// Ranks a job, given what it uses, with what this round has drafted for it.
-pub type Ranking = fn(&Job, &Amounts, &Ledger) -> Rank;
+use crate::Rank;
 
 /// A stage's place in its line. Among equal ranks, the older job goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,6 +27,8 @@ pub enum Wait {
     Unplaceable,
     /// The policy lets nothing pass this job.
     Behind(JobId),
+    /// There is room, but it holds out for some that is nearer its input, until the given time.
+    FarFromInput(Time),
     /// The commit refused what the replica allows, so the line rests until the given time.
     Refused(Refusal, Time),
 }
@@ -57,6 +42,8 @@ pub(crate) struct Likeness {
     pub shape: ShapeId,
     pub time_limit: Option<Span>,
     pub kind: Kind,
+    /// Its tasks would rather be near their input.
+    pub has_preference: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -65,7 +52,7 @@ pub(crate) enum Kind {
     Gangs {
         size: u32,
     },
-    /// A stage with a hold, or a gang of several shapes, is like no other.
+    /// A stage with a hold, one that waits to be near its input, or a gang of several shapes, is like no other.
     Alone(StageId),
 }
 
@@ -75,7 +62,9 @@ pub struct Line {
     queue: QueueId,
     /// CPU, memory and GPU for one task.
     pub(crate) demand: [i64; 3],
-    pub(crate) positions: BTreeSet<Position>,
+    /// Apart from the rest, since most looks at a line need no more, and many lines have no more.
+    head: Option<Position>,
+    rest: BTreeSet<Position>,
     /// Its head as its user's lines list it.
     pub(crate) listed: Option<Position>,
     /// Stages that belong to it, even if this round has drafted all their tasks.
@@ -86,6 +75,8 @@ pub struct Line {
     pub(crate) last_progress: Time,
     /// After the cell has refused it a hold, when to ask again.
     pub(crate) unholdable_until: Time,
+    /// Until when it is no use asking for evictions, for a job of this priority or a lower one.
+    pub(crate) refused_evictions: Option<(Time, i32)>,
     /// The state of the nodes for which `Wait::Unplaceable` was last decided, and the answer.
     pub(crate) placeable: Option<(u64, bool)>,
 }
@@ -96,13 +87,15 @@ impl Line {
             likeness,
             queue,
             demand: [demand.cpu.0, demand.memory.0, demand.gpu.0],
-            positions: BTreeSet::new(),
+            head: None,
+            rest: BTreeSet::new(),
             listed: None,
             members: 0,
             wait: None,
             is_open: true,
             last_progress,
             unholdable_until: Time::default(),
+            refused_evictions: None,
             placeable: None,
         }
     }
@@ -119,29 +112,68 @@ impl Line {
         self.likeness.shape
     }
 
-    pub fn time_limit(&self) -> Option<Span> {
-        self.likeness.time_limit
+    pub fn longest_run(&self) -> Span {
+        self.likeness.time_limit.unwrap_or(Span(i64::MAX))
     }
 
     #[inline]
     pub fn head(&self) -> Option<Position> {
-        self.positions.first().copied()
+        self.head
+    }
+
+    #[inline]
+    pub(crate) fn insert(&mut self, position: Position) {
+        let later = if self.head.is_none_or(|head| position < head) {
+            self.head.replace(position)
+        } else {
+            Some(position)
+        };
+        self.rest.extend(later);
+    }
+
+    #[inline]
+    pub(crate) fn remove(&mut self, position: Position) {
+        if self.head == Some(position) {
+            self.head = self.rest.pop_first()
+        } else {
+            _ = self.rest.remove(&position)
+        }
+    }
+
+    /// Quicker than removing the one and inserting the other, if the head stays the head.
+    #[inline]
+    pub(crate) fn replace(&mut self, old: Position, new: Position) {
+        if self.head == Some(old) && (new <= old || self.rest.first().is_none_or(|next| new < *next)) {
+            self.head = Some(new);
+        } else if old != new {
+            self.remove(old);
+            self.insert(new);
+        }
     }
 
     /// Whether it is worth trying to place its head.
     #[inline]
     pub fn is_open(&self) -> bool {
-        self.is_open && !self.positions.is_empty()
+        self.is_open && self.head.is_some()
     }
 
     /// Whether it waits for something that other jobs could take from it.
     pub fn is_blocked(&self) -> bool {
-        matches!(self.wait, Some(Wait::NoRoom | Wait::Limit(_) | Wait::Behind(_)))
+        matches!(self.wait, Some(Wait::NoRoom | Wait::Limit(_) | Wait::Behind(_) | Wait::FarFromInput(_)))
     }
 
     /// Whether only its own user's jobs compete for what it waits for.
     pub fn is_at_user_limit(&self) -> bool {
         matches!(self.wait, Some(Wait::Limit(Refusal::UserLimit { .. })))
+    }
+
+    /// When time alone ends its wait.
+    pub(crate) fn rests_until(&self) -> Option<Time> {
+        if let Some(Wait::Refused(_, until) | Wait::FarFromInput(until)) = self.wait {
+            Some(until)
+        } else {
+            None
+        }
     }
 
     pub(crate) fn close(&mut self, wait: Wait) {

@@ -46,6 +46,7 @@ pub(crate) fn obstacle(
 ) -> Option<Obstacle> {
     let (room, mut total) = (state.room(), Amounts::default());
     let mut left = FxHashMap::<NodeId, Amounts>::default();
+    let mut last = &job.stage(stage).spec.shape.demand;
     for (index, tasks) in must_start(job, stage) {
         let (stage, mut slots) = (job.stage(index), 0);
         let demand = &stage.spec.shape.demand;
@@ -63,6 +64,7 @@ pub(crate) fn obstacle(
             return Some(Obstacle::Nodes { stage: index, tasks, slots });
         }
         total.add(demand, tasks.into());
+        last = demand;
     }
-    room.ledger().ever_within_limits(job.account, &total).err().map(Obstacle::Limit)
+    room.ledger().ever_within_limits(job.account, &total, last).err().map(Obstacle::Limit)
 }

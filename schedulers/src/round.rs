@@ -1,16 +1,19 @@
 //! One round of decisions: what a policy sees, and the calls with which it builds a proposal.
 
 use ohm_cellstate::{
-    Ask, Charge, Claim, HoldRequest, Job, NodeId, NodeState, Pick, QueueId, Refusal, Replica, ShapeId,
-    StageId, StandingClaim, State, Time, Transaction,
+    Ask, Charge, Claim, Evictions, Job, NodeId, NodeState, Pick, QueueId, Refusal, Replica, ShapeId, StageId,
+    StandingClaim, Start, State, Time, Transaction,
 };
 use rustc_hash::FxHashSet;
 
 use crate::backlog::Backlog;
-use crate::chooser::Chooser;
+use crate::chooser::{Chooser, Gate};
+use crate::line::Kind;
+use crate::locality::{Locality, Spot, has_preference};
 use crate::placeable::{must_start, obstacle};
-use crate::scheduler::PATIENCE;
-use crate::{Line, LineId, Wait};
+use crate::scheduler::{PATIENCE, UNCONTENDED_STANDING_CLAIMS};
+use crate::walk::Walk;
+use crate::{Candidate, Distance, Line, LineId, Ranked, Wait};
 
 /// Holds cost every placement in the cell a check, so one thread may not take them all.
 const HOLDS_PER_THREAD: usize = 8;
@@ -56,6 +59,8 @@ pub(crate) struct Plan {
     pub standing: Vec<StandingClaim>,
     /// The queues whose neediest line the rehearsal has come to.
     pub rehearsed: FxHashSet<QueueId>,
+    /// For the latest drafts, if it matters which of their stage's tasks they are.
+    picks: Vec<Pick>,
 }
 
 pub struct Round<'a> {
@@ -67,12 +72,14 @@ pub struct Round<'a> {
     /// How many more tasks it may draft.
     pub(crate) budget: usize,
     pub(crate) most_jobs: usize,
-    /// Every task is given room without a node, and becomes a standing claim.
-    pub(crate) is_rehearsal: bool,
-    /// No node has room for even the smallest waiting task.
-    pub(crate) is_full: bool,
-    /// Holds that are in force are asked for again, so that they do not lapse.
-    pub(crate) renews_holds: bool,
+    pub(crate) locality: &'a mut Locality,
+    pub(crate) walk: Walk,
+    /// It goes through every user, and asks again for the holds that are in force, so that they do not lapse.
+    pub(crate) is_sweep: bool,
+    pub(crate) is_contended: bool,
+    /// While no other thread places anything, the least that any task in the cell asks for.
+    pub(crate) least_in_cell: Option<[i64; 3]>,
+    pub(crate) threads: u16,
     pub(crate) plan: Plan,
 }
 
@@ -85,6 +92,15 @@ impl Round<'_> {
 
     pub fn now(&self) -> Time {
         self.now
+    }
+
+    /// How many its scheduler has.
+    pub fn threads(&self) -> u16 {
+        self.threads
+    }
+
+    pub fn is_rehearsal(&self) -> bool {
+        self.walk.is_rehearsal
     }
 
     #[inline]
@@ -107,12 +123,13 @@ impl Round<'_> {
         };
         let (stage, mark) = (head.stage, self.replica.drafted().len());
         let undrafted = self.backlog.undrafted(stage);
-        let jobs = if self.is_rehearsal { self.plan.standing.len() } else { self.plan.transactions.len() };
+        let jobs =
+            if self.walk.is_rehearsal { self.plan.standing.len() } else { self.plan.transactions.len() };
         let is_last_job = jobs + 1 >= self.most_jobs;
         let most = if is_last_job { undrafted } else { most.min(undrafted) };
         let most = most.min(self.budget.try_into().unwrap_or(u32::MAX));
         let is_gang = self.job(stage).gang;
-        let result = match (self.is_rehearsal, is_gang) {
+        let result = match (self.walk.is_rehearsal, is_gang) {
             (true, _) => self.rehearse(line, stage, most),
             (false, true) => self.draft_gang(stage),
             (false, false) => self.draft_tasks(stage, most),
@@ -123,11 +140,52 @@ impl Round<'_> {
             self.claim_drafts(line, stage, mark, if is_gang { undrafted } else { drafted as u32 });
         }
         match result {
-            Err(_) if self.is_rehearsal => self.backlog.line_mut(line).is_open = false,
+            Err(_) if self.walk.is_rehearsal => self.backlog.line_mut(line).is_open = false,
             Err(wait) => self.park(line, stage, wait),
             Ok(()) => {}
         }
         drafted as u32
+    }
+
+    /// Moves the line's first job back, unless that has been done since it last changed. Says whether it has.
+    pub fn rerank(&mut self, line: LineId, ranking: impl FnOnce(&Candidate<'_>) -> Ranked) -> bool {
+        let head = self.line(line).head();
+        head.is_some_and(|head| self.backlog.rerank(self.replica.state(), head.stage, self.now, ranking))
+    }
+
+    /// How far from its input the line's next task would start, if it has input and there is room.
+    pub fn distance(&mut self, line: LineId) -> Option<Distance> {
+        let (line, state) = (self.backlog.line(line), self.replica.state());
+        let stage = line
+            .head()
+            .filter(|_| line.likeness.has_preference && line.is_open() && !self.walk.is_rehearsal)?
+            .stage;
+        let job = state.job(stage.job)?;
+        let (room, ask) = (state.room(), &job.ask(stage.stage, self.now));
+        let gate = Gate { room, ask, avoid: &[], heeds_load: self.chooser.heeds_load() };
+        self.chooser.may_fit(room, ask.shape).then(|| {
+            let spot = self.locality.find(room, job, stage.stage, |node| gate.admit(node));
+            spot.map_or(Distance::Anywhere, |spot| spot.distance)
+        })
+    }
+
+    /// Whether no other waiting task could start where the line's cannot, so that none can overtake it.
+    pub fn is_smallest(&self, line: LineId) -> bool {
+        let least = self.backlog.least_demand();
+        self.asks_at_most(line, [least.cpu.0, least.memory.0, least.gpu.0])
+    }
+
+    fn asks_at_most(&self, line: LineId, least: [i64; 3]) -> bool {
+        let (line, room) = (self.line(line), self.state().room());
+        let shape = room.shape(line.shape());
+        let is_plain =
+            shape.demand.named().is_empty() && shape.max_per_node.is_none() && shape.rule_tag.is_none();
+        let is_single =
+            line.likeness.kind == Kind::Tasks || line.head().is_some_and(|head| !self.job(head.stage).gang);
+        is_plain
+            && is_single
+            && !room.is_choosy(line.shape())
+            && (0..3).all(|at| line.demand[at] <= least[at])
     }
 
     /// Whether the line's first job has a hold that this round has not used up.
@@ -138,9 +196,7 @@ impl Round<'_> {
 
     /// Wants a hold for the first job of a blocked line. One that no round wants any more is given up.
     pub fn hold(&mut self, line: LineId) -> Holding {
-        if !self.is_rehearsal {
-            self.want_hold(line);
-        }
+        self.want_hold(line);
         match self.line(line).head().is_some_and(|head| self.plan.holds.contains(&head.stage)) {
             true if self.is_held(line) => Holding::InForce,
             true => Holding::Requested,
@@ -157,14 +213,12 @@ impl Round<'_> {
             return;
         }
         self.plan.holds.push(stage);
-        if !self.is_held(line) || self.renews_holds {
+        if !self.is_held(line) || self.is_sweep {
             let job = self.job(stage);
             let tasks = if job.gang { job.ready_tasks(stage.stage) } else { 1 };
             let nodes =
                 self.chooser.hold_nodes(self.replica.state().room(), self.backlog.line(line).shape(), tasks);
-            // After the claims, so that it is planned around them and not ended by one of its own stage.
-            let hold = Some(Box::new(HoldRequest { stage: stage.stage, nodes, evictions: Vec::new() }));
-            self.plan.transactions.push(Transaction { job: stage.job, hold, ..Transaction::default() });
+            self.request_hold(stage, nodes, Evictions::None);
         }
     }
 
@@ -181,13 +235,22 @@ impl Round<'_> {
         let mut avoid: Vec<NodeId> = shunned().map(|shunned| shunned.node).collect();
         let must_avoid = avoid.len();
         avoid.extend_from_slice(job.stage(stage.stage).suspects());
+        let (profile, is_particular) =
+            (job.stage(stage.stage).spec.rules.profile, has_preference(job, stage.stage));
         for _ in 0..tasks {
-            let room = self.replica.state().room();
-            room.within_limits(&ask).map_err(Wait::Limit)?;
-            let mut avoided = &avoid[..];
+            let (state, heeds_load) = (self.replica.state(), self.chooser.heeds_load());
+            state.room().within_limits(&ask).map_err(Wait::Limit)?;
+            let mut gate = Gate { room: state.room(), ask: &ask, avoid: &avoid, heeds_load };
             let charge = loop {
-                match self.chooser.choose(room, &ask, avoided) {
-                    None if avoided.len() > must_avoid => avoided = &avoided[..must_avoid],
+                let charge = match is_particular {
+                    false => self.chooser.choose(&gate, profile),
+                    true => {
+                        let waits = self.backlog.habits.waits_for_input.then_some(self.now);
+                        choose_near(state, &gate, self.chooser, self.locality, waits, &mut self.plan.picks)?
+                    }
+                };
+                match charge {
+                    None if gate.avoid.len() > must_avoid => gate.avoid = &avoid[..must_avoid],
                     charge => break charge,
                 }
             };
@@ -228,6 +291,8 @@ impl Round<'_> {
         if blocked.unholdable_until <= self.now
             && self.plan.rehearsed.insert(blocked.queue())
             && blocked.last_progress + PATIENCE <= self.now
+            && blocked.rests_until().is_none()
+            && !self.least_in_cell.is_some_and(|least| self.asks_at_most(line, least))
         {
             self.want_hold(line);
         }
@@ -249,14 +314,30 @@ impl Round<'_> {
     fn claim_drafts(&mut self, line: LineId, stage: StageId, mark: usize, tasks: u32) {
         let (state, drafts) = (self.replica.state(), &self.replica.drafted()[mark..]);
         let job = state.job(stage.job).expect("a waiting job is in the replica");
-        if !self.is_rehearsal {
+        if !self.walk.is_rehearsal {
             self.backlog.line_mut(line).last_progress = self.now;
         }
-        let transaction = self.backlog.note_drafted(job, stage.stage, tasks, state.room().ledger());
-        if self.is_rehearsal {
+        let waits_for_input = self.backlog.habits.waits_for_input;
+        let transaction = self.backlog.note_drafted(state, job, stage.stage, tasks, self.now);
+        if self.walk.is_rehearsal {
             match self.plan.standing.last_mut().filter(|last| last.stage == stage) {
                 Some(last) => last.tasks += tasks,
-                None => self.plan.standing.push(StandingClaim { stage, tasks, nodes: None }),
+                None => {
+                    // The cell offers room only to the first few, so only those pass any up.
+                    let is_offered_room =
+                        self.is_contended && self.plan.standing.len() < UNCONTENDED_STANDING_CLAIMS;
+                    let until = (is_offered_room && waits_for_input)
+                        .then(|| self.locality.stands_local_until(state.room(), job, stage.stage, self.now))
+                        .filter(|until| self.now < *until);
+                    let (is_local, own) = (until.is_some(), self.backlog.line_mut(line));
+                    own.wait = until.map(Wait::FarFromInput).or(own.wait.take());
+                    let heeds_load = self.chooser.heeds_load();
+                    self.plan.standing.push(StandingClaim {
+                        is_local,
+                        heeds_load,
+                        ..StandingClaim::anywhere(stage, tasks)
+                    });
+                }
             }
             return;
         }
@@ -269,7 +350,12 @@ impl Round<'_> {
             let node = charge.expect("only a rehearsal drafts without nodes").node;
             Claim { stage: ask.stage.stage, task: Pick::Next, node }
         };
-        transactions[at].claims.extend(drafts.iter().map(claim));
+        let claims = &mut transactions[at].claims;
+        claims.extend(drafts.iter().map(claim));
+        while let Some(pick) = self.plan.picks.pop() {
+            let at = claims.len() - drafts.len() + self.plan.picks.len();
+            claims[at].task = pick;
+        }
     }
 
     pub(crate) fn park(&mut self, id: LineId, stage: StageId, wait: Wait) {
@@ -285,4 +371,42 @@ impl Round<'_> {
         line.placeable = Some((epoch, is_placeable));
         line.close(if is_placeable { wait } else { Wait::Unplaceable });
     }
+}
+
+/// As near to its input as there is room. Given the time, it passes up room for as long as that is likely to pay.
+#[inline(never)]
+fn choose_near(
+    state: &State,
+    gate: &Gate<'_>,
+    chooser: &mut Chooser,
+    locality: &mut Locality,
+    waits: Option<Time>,
+    picks: &mut Vec<Pick>,
+) -> Result<Option<Charge>, Wait> {
+    let (StageId { job, stage: index }, room) = (gate.ask.stage, state.room());
+    let job = state.job(job).expect("a waiting job is in the replica");
+    if !chooser.may_fit(room, gate.ask.shape) {
+        return Ok(None);
+    }
+    let stage = job.stage(index);
+    let far = || {
+        Some(Spot {
+            charge: chooser.choose(gate, stage.spec.rules.profile)?,
+            task: None,
+            distance: Distance::Anywhere,
+        })
+    };
+    let Some(spot) = locality.find(room, job, index, |node| gate.admit(node)).or_else(far) else {
+        return Ok(None);
+    };
+    if let Some(now) = waits {
+        let [for_node, for_here] = [Distance::Rack.min(spot.distance), spot.distance]
+            .map(|distance| locality.holds_out_until(room, job, index, distance, now));
+        if now < for_here {
+            return Err(Wait::FarFromInput(if now < for_node { for_node } else { for_here }));
+        }
+    }
+    let pick = |index| Pick::Task { index, attempt: stage.next_attempt_number(index, Start::Now) };
+    picks.extend(locality.take(job, index, &spot).map(pick));
+    Ok(Some(spot.charge))
 }

@@ -4,15 +4,17 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use ohm_cellstate::limits::{HOLD_LIFETIME, MAX_STANDING_CLAIMS};
 use ohm_cellstate::{
-    Batch, Cell, Change, Fate, Loss, Proposal, Receipt, Refusal, Replica, Scope, Span, StageId, State,
-    ThreadId, Time, Transaction, TransactionResult,
+    Batch, Cell, Change, Evictions, Fate, HoldRequest, JobId, Loss, Pick, Proposal, Receipt, Refusal,
+    Replica, Scope, Shape, Span, StageId, State, ThreadId, Time, Transaction, TransactionResult,
 };
 use rustc_hash::FxHashMap;
 
 use crate::backlog::Backlog;
 use crate::chooser::Chooser;
 use crate::explain::explain_wait;
+use crate::locality::Locality;
 use crate::round::{Plan, Shunned};
+use crate::walk::Walk;
 use crate::{Explanation, Line, Policy, Reason, Round, RoundLimit, SchedulerSpec, Wait};
 
 /// How long the neediest line may go without starting a task before it gets a hold.
@@ -22,7 +24,7 @@ const SWEEP_EVERY: Span = Span(HOLD_LIFETIME.0 / 3);
 /// How long to stay away from what failed for no reason that the replica can see.
 const REST: Span = Span::from_secs(1);
 /// Enough to tell the cell that the scheduler waits, while no other does.
-const UNCONTENDED_STANDING_CLAIMS: usize = 4;
+pub(crate) const UNCONTENDED_STANDING_CLAIMS: usize = 4;
 
 /// One thread's place among all the threads of a cell.
 #[derive(Clone, Debug)]
@@ -60,6 +62,13 @@ pub struct Scheduler {
     replica: Replica,
     backlog: Backlog,
     chooser: Chooser,
+    locality: Locality,
+    /// No task in the cell asks for less CPU, memory or GPU.
+    least_in_cell: [i64; 3],
+    /// Until then, another thread has placed something lately.
+    has_rival_until: Time,
+    /// The last round ended when it knew that nothing else could start.
+    was_full: bool,
     shunned: Vec<Shunned>,
     holds: Vec<StageId>,
     is_contended: bool,
@@ -79,10 +88,15 @@ impl Scheduler {
     }
 
     /// For a policy that is not in the registry.
-    pub fn with_policy(seating: Seating, cell: &Cell, policy: Box<dyn Policy>) -> Self {
+    pub fn with_policy(seating: Seating, cell: &Cell, mut policy: Box<dyn Policy>) -> Self {
         let replica = cell.replica(seating.scope());
+        policy.restart(replica.state());
         Self {
-            backlog: Backlog::of(replica.state(), policy.ranking()),
+            backlog: Backlog::of(replica.state(), policy.habits()),
+            locality: Locality::default(),
+            least_in_cell: least_in_cell(replica.state()),
+            has_rival_until: Time::default(),
+            was_full: false,
             chooser: Chooser::new(&seating),
             seating,
             policy,
@@ -135,31 +149,53 @@ impl Scheduler {
     }
 
     fn apply(&mut self, batch: &Batch) {
-        let (backlog, chooser) = (&mut self.backlog, &mut self.chooser);
+        let Self { backlog, chooser, locality, policy, seating, .. } = self;
         self.has_news = true;
-        self.replica.catch_up(batch, |run| match &run[0] {
-            Change::Placed(placement) | Change::Promoted(placement) => backlog.touch(placement.task.job),
-            Change::Ended(ending) => {
-                chooser.note_freed(run.iter().filter_map(Change::ending).map(|ending| ending.charge.node));
-                if ending.fate == Fate::Succeeded {
-                    backlog.touch(ending.task.job)
-                } else {
-                    backlog.watch(ending.task.job)
+        self.replica.catch_up(batch, |run, state| {
+            policy.observe(run, state);
+            locality.observe(run, state);
+            match &run[0] {
+                Change::Placed(placement) | Change::Promoted(placement) => {
+                    backlog.touch(placement.task.job);
+                    backlog.turns.note_change(placement.account);
+                    if placement.scheduler != seating.id.scheduler || seating.spec.threads > 1 {
+                        self.has_rival_until = batch.at + PATIENCE;
+                    }
                 }
+                Change::Ended(ending) => {
+                    chooser
+                        .note_freed(run.iter().filter_map(Change::ending).map(|ending| ending.charge.node));
+                    backlog.turns.note_change(ending.account);
+                    if ending.fate == Fate::Succeeded {
+                        backlog.touch(ending.task.job)
+                    } else {
+                        backlog.watch(ending.task.job)
+                    }
+                }
+                Change::JobFinished(job) => backlog.touch(*job),
+                Change::Vacated { charge, .. } => chooser.note_freed([charge.node]),
+                Change::NodeSet { .. } | Change::Configured(_) => {
+                    chooser.note_nodes_changed();
+                    backlog.upset();
+                }
+                Change::UseSampled => backlog.upset(),
+                Change::ShapeDefined { id, shape } => {
+                    chooser.note_shape_changed(*id);
+                    self.least_in_cell = lesser(self.least_in_cell, shape);
+                }
+                Change::Held { stage, .. } | Change::Timed { stage, .. } => backlog.touch(stage.job),
+                other if let Some(job) = other.job() => backlog.watch(job),
+                _ => {}
             }
-            Change::JobFinished(job) => backlog.touch(*job),
-            Change::Vacated { charge, .. } => chooser.note_freed([charge.node]),
-            Change::NodeSet { .. } | Change::Configured(_) => chooser.note_nodes_changed(),
-            Change::ShapeDefined { id, .. } => chooser.note_shape_changed(*id),
-            Change::Held { stage, .. } => backlog.touch(stage.job),
-            other if let Some(job) = other.job() => backlog.watch(job),
-            _ => {}
         });
     }
 
     /// Drops everything derived from the replica.
     fn forget(&mut self) {
-        self.backlog = Backlog::of(self.replica.state(), self.policy.ranking());
+        let state = self.replica.state();
+        self.policy.restart(state);
+        (self.backlog, self.locality) = (Backlog::of(state, self.policy.habits()), Locality::default());
+        self.least_in_cell = least_in_cell(state);
         self.chooser.note_nodes_changed();
     }
 
@@ -191,32 +227,41 @@ impl Scheduler {
 
     fn plan(&mut self, now: Time, proposal: &mut Proposal) {
         self.backlog.refresh(self.replica.state(), now);
+        self.locality.refresh(self.replica.state());
         self.shunned.retain(|shunned| now < shunned.until);
         let is_sweep = now >= self.next_sweep;
         let expects_nothing = is_sweep && !self.has_news && self.is_settled;
         if is_sweep {
             self.next_sweep = now + SWEEP_EVERY;
             self.chooser.doubt_leads();
+            self.backlog.upset();
         }
         self.chooser.refresh(self.replica.state().room());
 
-        // Every round looks at every user, so one with many does more, to spread that cost.
-        let budget = self.seating.limit.tasks.max(self.backlog.users().count());
         let mut round = Round {
-            budget,
+            budget: self.seating.limit.tasks,
             most_jobs: self.seating.limit.jobs,
             replica: &mut self.replica,
             backlog: &mut self.backlog,
             chooser: &mut self.chooser,
+            locality: &mut self.locality,
             shunned: &self.shunned,
             now,
-            is_rehearsal: false,
-            is_full: false,
-            renews_holds: is_sweep,
+            walk: Walk::default(),
+            is_sweep,
+            is_contended: self.is_contended,
+            least_in_cell: (self.has_rival_until <= now).then_some(self.least_in_cell),
+            threads: self.seating.spec.threads,
             plan: Plan::default(),
         };
         if round.backlog.line_count() > 0 {
+            round.place_preemptors();
+            round.backlog.update_turns(round.replica.state());
             self.policy.decide(&mut round);
+        }
+        self.was_full = round.close_shortlist() && !round.is_spent() || round.walk.is_full;
+        if !round.is_spent() {
+            round.ask_for_evictions();
         }
         let (is_spent, drafted) = (round.is_spent(), round.replica.drafted().len());
         if round.begin_rehearsal(if self.is_contended {
@@ -226,11 +271,12 @@ impl Scheduler {
         }) {
             self.policy.decide(&mut round);
         }
+        round.end_walks();
         let Plan { transactions, holds, standing, .. } = round.plan;
         if expects_nothing {
             self.incidents.swept += drafted as u64;
         }
-        let is_resting = |line: &Line| matches!(line.wait, Some(Wait::Refused(..)));
+        let is_resting = |line: &Line| line.rests_until().is_some();
         self.is_settled = transactions.is_empty() && !self.backlog.visited().any(is_resting);
         proposal.transactions = transactions;
         if self.seating.spec.avoid_conflicts {
@@ -240,8 +286,8 @@ impl Scheduler {
         proposal.released = self.replace_holds(holds, &proposal.transactions, is_spent);
     }
 
-    /// Returns the holds to give up. A round that was cut short has not seen every line, so it cannot tell which
-    /// are unwanted. Nor does one go whose job is about to use it: the claim needs it, and may yet lose a race.
+    /// Returns the holds to give up. A round cannot tell that one is unwanted if it was cut short, or did not come to
+    /// its user. Nor does one go whose job is about to use it: the claim needs it, and may yet lose a race.
     fn replace_holds(
         &mut self,
         wanted: Vec<StageId>,
@@ -249,11 +295,15 @@ impl Scheduler {
         is_spent: bool,
     ) -> Vec<StageId> {
         let room = self.replica.state().room();
-        self.holds.retain(|stage| !wanted.contains(stage) && room.hold(*stage).is_some());
+        self.holds
+            .retain(|stage| !wanted.contains(stage) && room.hold(*stage).is_some_and(|hold| !hold.preempts));
         let is_claimed = |stage: &StageId| {
             transactions.iter().any(|made| made.job == stage.job && !made.claims.is_empty())
         };
-        let released = self.holds.extract_if(.., |stage| !is_spent && !is_claimed(stage)).collect();
+        let is_seen =
+            |stage: &StageId| room.hold(*stage).is_some_and(|hold| self.backlog.is_walked(hold.account));
+        let released =
+            self.holds.extract_if(.., |stage| !is_spent && is_seen(stage) && !is_claimed(stage)).collect();
         self.holds.extend(wanted);
         released
     }
@@ -278,12 +328,8 @@ impl Scheduler {
         self.has_news |= receipt.is_contended && !self.is_contended;
         self.is_contended = receipt.is_contended;
         for (transaction, verdict) in proposal.transactions.iter().zip(&receipt.verdicts) {
-            if let Some(hold) = &transaction.hold
-                && verdict.hold_refusal.as_ref().is_some_and(|refusal| *refusal != Refusal::TaskGone)
-                && let Some(line) =
-                    self.backlog.line_of(StageId { job: transaction.job, stage: hold.stage }, false)
-            {
-                self.backlog.line_mut(line).unholdable_until = now + SWEEP_EVERY;
+            if let Some((hold, refusal)) = transaction.hold.as_ref().zip(verdict.hold_refusal.as_ref()) {
+                self.note_refused_hold(transaction.job, hold, refusal, now);
             }
             if verdict.result == TransactionResult::Committed {
                 continue;
@@ -310,6 +356,18 @@ impl Scheduler {
         }
     }
 
+    fn note_refused_hold(&mut self, job: JobId, hold: &HoldRequest, refusal: &Refusal, now: Time) {
+        let stage = StageId { job, stage: hold.stage };
+        let Some(job) = self.replica.state().job(job).filter(|_| *refusal != Refusal::TaskGone) else {
+            return;
+        };
+        if hold.evictions == Evictions::Fewest {
+            self.backlog.note_no_evictions(stage, job.priority, refusal, now);
+        } else if let Some(line) = self.backlog.line_of(stage, false) {
+            self.backlog.line_mut(line).unholdable_until = now + SWEEP_EVERY;
+        }
+    }
+
     /// Left alone, a claim that the replica allows and the commit refuses would be made again for ever.
     fn note_if_unexplained(&mut self, stage: StageId, loss: &Loss, now: Time) {
         let (state, node) = (self.replica.state(), loss.claim.node);
@@ -317,7 +375,9 @@ impl Scheduler {
         let ask = job.ask(stage.stage, now);
         let is_allowed = state.room().within_limits(&ask).is_ok() && state.room().admits(&ask, node).is_ok();
         // Whether a hold binds depends on the queues' shares, which the rest of the same commit may have moved.
+        // And the cell may itself have started the task that a claim names.
         if !is_allowed
+            || loss.refusal == Refusal::TaskGone && loss.claim.task != Pick::Next
             || matches!(loss.refusal, Refusal::Stale | Refusal::Held { .. } | Refusal::HeadroomHeld { .. })
         {
             return;
@@ -344,12 +404,15 @@ impl Scheduler {
 
     /// When to run a round even if nothing happens.
     pub fn next_deadline(&self, now: Time) -> Option<Time> {
-        let due = |line: &Line| match line.wait {
-            Some(Wait::Refused(_, until)) => until,
-            _ => Some(line.last_progress + PATIENCE).filter(|starves| *starves > now).unwrap_or(Time::NEVER),
-        };
-        let earliest = self.backlog.visited().map(|line| due(line).min(self.next_sweep)).min();
-        self.resting_until.or(earliest)
+        let starves = |line: &Line| Some(line.last_progress + PATIENCE).filter(|starves| *starves > now);
+        let lines = self.backlog.visited().filter_map(|line| line.rests_until().or_else(|| starves(line)));
+        let others = [self.is_waiting().then_some(self.next_sweep), self.backlog.claimants.next_deadline()];
+        self.resting_until.or_else(|| lines.chain(others.into_iter().flatten()).min())
+    }
+
+    /// When a task that stands in its way will have run long enough to be evicted. Its other deadlines only renew things.
+    pub fn next_eviction(&self) -> Option<Time> {
+        self.backlog.claimants.next_expected()
     }
 
     pub fn take_incidents(&mut self) -> Incidents {
@@ -368,15 +431,22 @@ impl Scheduler {
         }
         let wait = self.backlog.line_of(stage, job.gang).and_then(|line| {
             let lines = self.backlog.user(job.account);
-            self.backlog
-                .line(line)
-                .wait
-                .as_ref()
-                .filter(|_| lines.visited.contains(&line))
-                .or(lines.rest.as_ref())
+            let own = self.backlog.line(line).wait.as_ref().filter(|_| lines.visited.contains(&line));
+            let is_current = lines.is_walked || self.backlog.turns.is_asleep(job.account);
+            let limit = || self.state().room().within_limits(&job.ask(stage.stage, now)).err();
+            let found = own.or(lines.rest.as_ref()).filter(|_| is_current).cloned();
+            found.or_else(|| self.was_full.then(|| limit().map_or(Wait::NoRoom, Wait::Limit)))
         });
-        Some(explain_wait(self.state(), job, stage.stage, wait, now))
+        Some(explain_wait(self.state(), job, stage.stage, wait.as_ref(), self.chooser.heeds_load(), now))
     }
+}
+
+fn least_in_cell(state: &State) -> [i64; 3] {
+    state.room().shapes().iter().fold([i64::MAX; 3], |least, shape| lesser(least, shape))
+}
+
+fn lesser([cpu, memory, gpu]: [i64; 3], Shape { demand, .. }: &Shape) -> [i64; 3] {
+    [cpu.min(demand.cpu.0), memory.min(demand.memory.0), gpu.min(demand.gpu.0)]
 }
 
 /// What brings a replica up to date.

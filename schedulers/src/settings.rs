@@ -1,7 +1,7 @@
 //! The `[[scheduler]]` tables of a configuration.
 
 use ohm_cellstate::{
-    Cell, CommitMode, Detection, Invalid, JobSpec, Layout, Milli, Name, QueueSpec, Seat, Span, ThreadId,
+    Cell, CommitMode, Detection, Invalid, JobSpec, Layout, Milli, Name, Seat, Sharing, Span, ThreadId,
     require,
 };
 use serde::{Deserialize, Serialize};
@@ -19,10 +19,12 @@ pub struct SchedulerSpec {
     pub queues: Vec<Name>,
     #[serde(default = "one")]
     pub threads: u16,
-    #[serde(default)]
-    pub placement: Placement,
+    /// With none, its policy's.
+    pub placement: Option<Placement>,
     #[serde(default)]
     pub backfill: Backfill,
+    #[serde(default = "yes")]
+    pub delay_scheduling: bool,
     #[serde(default)]
     pub detection: Detection,
     #[serde(default)]
@@ -54,8 +56,9 @@ impl SchedulerSpec {
             policy,
             queues: vec![name.into()],
             threads: one(),
-            placement: Placement::default(),
+            placement: None,
             backfill: Backfill::default(),
+            delay_scheduling: yes(),
             detection: Detection::default(),
             commit: CommitMode::default(),
             avoid_conflicts: yes(),
@@ -64,16 +67,20 @@ impl SchedulerSpec {
             partition: None,
         }
     }
+
+    pub fn placement(&self) -> Placement {
+        self.placement.unwrap_or(self.policy.placement())
+    }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Placement {
-    #[default]
     Pack,
     Spread,
     Random,
+    Score,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -89,12 +96,12 @@ pub enum Backfill {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Lineup {
     schedulers: Vec<SchedulerSpec>,
-    queues: Vec<QueueSpec>,
+    sharing: Sharing,
 }
 
 impl Lineup {
     /// With no scheduler listed there is one for each policy, and the default policy's also takes every other queue.
-    pub fn new(mut schedulers: Vec<SchedulerSpec>, queues: Vec<QueueSpec>) -> Result<Self, Invalid> {
+    pub fn new(mut schedulers: Vec<SchedulerSpec>, sharing: Sharing) -> Result<Self, Invalid> {
         for spec in &schedulers {
             let place = format!("scheduler {:?}, queues", spec.name);
             require!(spec.queues.iter().all(|queue| !queue.is_empty()), place, "has an empty name");
@@ -106,7 +113,7 @@ impl Lineup {
                 spec.queues.extend([JobSpec::DEFAULT_QUEUE.into(), "".into()]);
             }
         }
-        Self { schedulers: Vec::new(), queues }.with_schedulers(schedulers)
+        Self { schedulers: Vec::new(), sharing }.with_schedulers(schedulers)
     }
 
     /// The same queues, served by other schedulers. One that lists the empty path serves any queue that no other does.
@@ -127,18 +134,18 @@ impl Lineup {
         &self.schedulers
     }
 
-    pub fn queues(&self) -> &[QueueSpec] {
-        &self.queues
+    pub fn sharing(&self) -> &Sharing {
+        &self.sharing
     }
 
     /// The queue tree that it gives a new cell.
     pub fn layout(&self) -> Result<Layout, Invalid> {
-        Layout::default().reconfigured(&self.queues, &self.seats())
+        Layout::default().reconfigured(&self.sharing, &self.seats())
     }
 
     /// Configures the cell, and returns a seating for each thread.
     pub fn install(&self, cell: &mut Cell) -> Result<Vec<Seating>, Invalid> {
-        cell.configure(&self.queues, &self.seats())?;
+        cell.configure(&self.sharing, &self.seats())?;
         let layout = cell.state().layout();
         let threads =
             self.schedulers.iter().flat_map(|spec| (0..spec.threads).map(move |thread| (spec, thread)));
@@ -154,13 +161,17 @@ impl Lineup {
     fn seats(&self) -> Vec<Seat> {
         self.schedulers
             .iter()
-            .map(|spec| Seat { name: spec.name.clone(), queues: spec.queues.clone() })
+            .map(|spec| Seat {
+                name: spec.name.clone(),
+                queues: spec.queues.clone(),
+                lending: spec.policy.lending(),
+            })
             .collect()
     }
 }
 
 impl Default for Lineup {
     fn default() -> Self {
-        Self::new(Vec::new(), Vec::new()).expect("the default lineup is valid")
+        Self::new(Vec::new(), Sharing::default()).expect("the default lineup is valid")
     }
 }

@@ -1,17 +1,22 @@
-//! How a policy walks a user's lines: from the first, and only for as long as anything could still start.
-//!
-//! A round in a full cell so costs as much as there are users waiting, however many jobs and kinds of task they have.
+//! How a policy walks the waiting work: user by user in their turn, each one's lines from the first, and only for as
+//! long as anything could still start. A round in a full cell so costs little, however much waits.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap};
 use std::ops::Bound::{Excluded, Unbounded};
 
-use ohm_cellstate::{AccountId, JobId};
+use ohm_cellstate::{AccountId, Ask, JobId, Ordering, QueueId, Refusal, StageId, StageIndex, Time};
 
+use crate::backlog::Backlog;
+use crate::chooser::Gate;
+use crate::turns::Key;
 use crate::{LineId, Position, Round, Wait};
 
 /// With no more lines than this, trying them all is as quick as finding out that none can start.
 const FEW_LINES: usize = 8;
+/// A rehearsal after a round that was cut short passes over no more users than this.
+const MOST_SKIPPED: usize = 64;
+const SHORTLISTED_PER_LINE: usize = 2;
 
 type Head = (Position, LineId);
 
@@ -21,6 +26,8 @@ pub(crate) struct UserLines {
     /// As they were when the round began.
     pub heads: BTreeSet<Head>,
     pub stages: usize,
+    /// Whether this round has come to the user. The rest describes the last walk.
+    pub is_walked: bool,
     /// The first of `heads` that the walk has not come to.
     unvisited: Option<Head>,
     pub visited: Vec<LineId>,
@@ -31,29 +38,131 @@ pub(crate) struct UserLines {
     pub rest: Option<Wait>,
 }
 
-impl UserLines {
-    pub fn begin_walk(&mut self) {
-        self.visited.clear();
-        self.in_play.clear();
-        (self.unvisited, self.is_over, self.rest) = (self.heads.first().copied(), false, None);
-    }
+/// Where a round is in its walk.
+#[derive(Debug, Default)]
+pub(crate) struct Walk {
+    /// Every task is given room without a node, and becomes a standing claim.
+    pub is_rehearsal: bool,
+    /// No waiting task can start.
+    pub is_full: bool,
+    /// The round was spent before it had come to everything, so nothing is known of the rest.
+    is_partial: bool,
+    turn: Option<AccountId>,
+    skipped: usize,
+    /// How often it has found some room, and gone on.
+    hopes: usize,
+    /// It takes its turns from the shortlist, which has these users.
+    shortlisted: Vec<AccountId>,
 }
 
 impl Round<'_> {
-    /// The users that have work waiting, once for each queue.
-    pub fn users(&self) -> Vec<AccountId> {
-        self.backlog.users().collect()
+    /// The user whose turn it is, in one queue, until the round is spent or nothing more can start. It has a front line.
+    #[inline]
+    pub fn next_user(&mut self) -> Option<AccountId> {
+        if self.is_spent() || self.walk.is_full && !self.walk.is_rehearsal && !self.is_sweep {
+            return None;
+        } else if let Some(only) = self.backlog.sole_user() {
+            return self.front(only).map(|_| only);
+        }
+        if let Some((last, key)) =
+            self.walk.turn.take().and_then(|last| Some((last, self.backlog.turns.key(last)?)))
+        {
+            // Whether one that goes by its share has more to place need not be known until its next turn.
+            let ledger = self.replica.state().room().ledger();
+            match key {
+                Key::User(_) => {
+                    self.backlog.turns.set_key(last, Some(Key::User(ledger.user_share(last))), ledger)
+                }
+                _ => self.reenter(last, matches!(key, Key::Last(_))),
+            }
+        }
+        while self.walk.skipped < MOST_SKIPPED {
+            let user = self.backlog.turns.first_in(QueueId::ROOT)?;
+            if self.front(user).is_some() {
+                return Some(*self.walk.turn.insert(user));
+            }
+            self.walk.skipped += usize::from(self.walk.is_partial);
+            self.reenter(user, false);
+        }
+        None
     }
 
-    /// How many stages a user has waiting, and in how many lines.
+    /// Puts a user behind the others of its queue for the rest of the round. Says whether it was not there already.
+    pub fn send_back(&mut self, user: AccountId) -> bool {
+        let is_new =
+            self.backlog.sole_user().is_none() && !matches!(self.backlog.turns.key(user), Some(Key::Last(_)));
+        if is_new {
+            self.reenter(user, true);
+        }
+        is_new
+    }
+
+    /// Whether the user would keep the turn while one of its jobs takes all that it can.
     #[inline]
-    pub fn waiting(&self, user: AccountId) -> (usize, usize) {
-        (self.backlog.user(user).stages, self.backlog.user(user).heads.len())
+    pub fn has_no_rival(&self, user: AccountId) -> bool {
+        self.backlog.sole_user().is_some()
+            || !self.backlog.turns.has_rival(user, self.state().room().ledger())
+    }
+
+    /// How the policy orders the user's queue.
+    #[inline]
+    fn ordering(&self, user: AccountId) -> Ordering {
+        self.backlog.ordering(user, self.state().room().ledger())
+    }
+
+    fn reenter(&mut self, user: AccountId, is_last: bool) {
+        let (front, ledger) = (self.front(user), self.replica.state().room().ledger());
+        let key = |(head, _)| {
+            if is_last { Key::Last(ledger.user_share(user)) } else { self.backlog.key(user, head, ledger) }
+        };
+        let key = front.map(key);
+        self.backlog.turns.set_key(user, key, ledger);
+    }
+
+    /// How many stages a user has waiting.
+    #[inline]
+    pub fn waiting(&self, user: AccountId) -> usize {
+        self.backlog.user(user).stages
+    }
+
+    pub fn lines_of(&self, user: AccountId) -> usize {
+        self.backlog.user(user).heads.len()
+    }
+
+    /// Those that have work waiting.
+    pub fn users_in(&self, leaf: QueueId) -> impl ExactSizeIterator<Item = AccountId> {
+        self.backlog.users_in(leaf).iter().copied()
+    }
+
+    /// Gives the user a turn: one task, or all that its job can take if nothing could come between.
+    #[inline]
+    pub fn serve(&mut self, user: AccountId) {
+        let keeps_order = self.waiting(user) == 1 || self.ordering(user) == Ordering::Fifo;
+        self.serve_up_to(user, if keeps_order && self.has_no_rival(user) { u32::MAX } else { 1 });
+    }
+
+    pub fn serve_one(&mut self, user: AccountId) {
+        self.serve_up_to(user, 1);
+    }
+
+    #[inline]
+    fn serve_up_to(&mut self, user: AccountId, most: u32) {
+        if self.front(user).is_some_and(|(_, line)| self.place(line, most) == 0) {
+            self.pass(user);
+        }
+    }
+
+    /// How many lines there are, of all users.
+    pub fn line_count(&self) -> usize {
+        self.backlog.line_count()
     }
 
     /// The user's first line that has not been [passed](Round::pass), open or not, with its head.
     #[inline]
     pub fn front(&mut self, user: AccountId) -> Option<(Position, LineId)> {
+        if !self.backlog.user(user).is_walked {
+            self.begin_walk(user);
+        }
         loop {
             let lines = self.backlog.user(user);
             let in_play = lines.in_play.peek().map(|Reverse(head)| *head);
@@ -78,11 +187,20 @@ impl Round<'_> {
         }
     }
 
+    fn begin_walk(&mut self, user: AccountId) {
+        self.backlog.walked.push(user);
+        let lines = self.backlog.user_mut(user);
+        lines.visited.clear();
+        lines.in_play.clear();
+        lines.unvisited = lines.heads.first().copied().filter(|_| !self.walk.is_partial);
+        (lines.is_walked, lines.is_over, lines.rest) = (true, false, None);
+    }
+
     /// Leaves the user's front line for this round.
     pub fn pass(&mut self, user: AccountId) {
         let Some(Reverse((_, line))) = self.backlog.user_mut(user).in_play.pop() else { return };
         // A policy must get to see the first line that could start at all, since that is the one to hold room for.
-        if self.waiting(user).1 > FEW_LINES
+        if self.line_count() > FEW_LINES
             && self.line(line).wait != Some(Wait::Unplaceable)
             && let Some(wait) = self.common_obstacle(user)
         {
@@ -92,10 +210,12 @@ impl Round<'_> {
 
     /// Leaves all the user's remaining lines, because the policy lets nothing pass `job`.
     pub fn defer(&mut self, user: AccountId, job: JobId) {
-        if !self.is_rehearsal {
+        if !self.walk.is_rehearsal {
             for Reverse((_, line)) in std::mem::take(&mut self.backlog.user_mut(user).in_play) {
                 self.backlog.line_mut(line).close(Wait::Behind(job));
             }
+            // For what it learns of the cell, which may end the round.
+            _ = self.line_count() > FEW_LINES && self.common_obstacle(user).is_some();
         }
         self.end_walk(user, Wait::Behind(job));
     }
@@ -103,7 +223,7 @@ impl Round<'_> {
     fn end_walk(&mut self, user: AccountId, wait: Wait) {
         let lines = self.backlog.user_mut(user);
         lines.is_over = true;
-        if !self.is_rehearsal {
+        if !self.walk.is_rehearsal {
             lines.rest = Some(wait);
         }
     }
@@ -111,13 +231,75 @@ impl Round<'_> {
     /// What stops even the smallest waiting task of this user.
     fn common_obstacle(&mut self, user: AccountId) -> Option<Wait> {
         let (room, least) = (self.replica.state().room(), self.backlog.least_demand());
-        if let Err(refusal) = room.ledger().within_limits(user, &least) {
+        if room.ledger().is_limited(user)
+            && let Err(refusal) = room.ledger().within_limits(user, &least)
+        {
             return Some(Wait::Limit(refusal));
+        } else if self.walk.is_rehearsal {
+            return None;
         }
-        // It may take a look at every block, which must not cost more than the lines that it spares.
-        let is_worth_a_look = !self.is_rehearsal && self.backlog.line_count() * FEW_LINES >= room.blocks();
-        self.is_full = self.is_full || is_worth_a_look && !self.chooser.has_room_for(room, &least);
-        (self.is_full && !self.is_rehearsal).then_some(Wait::NoRoom)
+        (self.walk.is_full, self.walk.hopes) = (self.is_full(), self.walk.hopes + 1);
+        if !self.walk.is_full && self.walk.hopes >= FEW_LINES && self.walk.hopes.is_power_of_two() {
+            self.narrow(user);
+        }
+        self.walk.is_full.then_some(Wait::NoRoom)
+    }
+
+    /// Whether no node has room for even the smallest waiting task.
+    pub fn is_full(&mut self) -> bool {
+        self.walk.is_full
+            || !self.chooser.has_room_for(self.replica.state().room(), &self.backlog.least_demand())
+    }
+
+    /// What room there is may fit few shapes, or be held; and a hold that binds this user binds those who come later.
+    /// If few lines could still start, the walk goes on with only their queues. This costs no more than it has so far.
+    fn narrow(&mut self, user: AccountId) {
+        let (room, heeds_load) = (self.replica.state().room(), self.chooser.heeds_load());
+        let (backlog, most) = (&*self.backlog, SHORTLISTED_PER_LINE * self.walk.hopes);
+        let held = room.holds().iter().filter_map(|hold| backlog.line_of(hold.stage, false));
+        let mut lines =
+            Vec::from_iter(held.filter(|line| !backlog.has_visited(*line) || backlog.line(*line).is_open()));
+        for (tried, (shape, alike)) in backlog.by_shape().iter().enumerate() {
+            let sure_end = alike.first().map_or(Time::NEVER, |(shortest, _)| self.now + *shortest);
+            let ask = &Ask {
+                stage: StageId { job: JobId(0), stage: StageIndex(0) },
+                shape: *shape,
+                account: user,
+                sure_end,
+            };
+            let is_admitted =
+                self.chooser.choose(&Gate { room, ask, avoid: &[], heeds_load }, None).is_some();
+            if tried >= most || is_admitted && lines.len() + alike.len() > most {
+                return;
+            }
+            lines.extend(alike.iter().take_while(|_| is_admitted).map(|(_, line)| *line));
+        }
+        lines.retain(|line| backlog.line(*line).head().is_some());
+        self.walk.is_full = lines.is_empty();
+        let leaves = BTreeSet::from_iter(lines.iter().map(|line| backlog.line(*line).queue()));
+        let users = leaves.into_iter().flat_map(|leaf| backlog.users_in(leaf)).copied();
+        let users = Vec::from_iter(users.take(2 * most));
+        if !self.is_sweep && backlog.sole_user().is_none() && (1..2 * most).contains(&users.len()) {
+            self.close_shortlist();
+            let Backlog { turns, shortlist, .. } = &mut *self.backlog;
+            shortlist.copy_users(turns, &users, self.replica.state().room().ledger());
+            std::mem::swap(turns, shortlist);
+            self.walk.shortlisted = users;
+        }
+    }
+
+    /// Goes back to the turns of all users, and says whether the walk had been narrowed.
+    pub(crate) fn close_shortlist(&mut self) -> bool {
+        let users = std::mem::take(&mut self.walk.shortlisted);
+        if !users.is_empty() {
+            let Backlog { turns, shortlist, .. } = &mut *self.backlog;
+            std::mem::swap(turns, shortlist);
+            turns.copy_users(shortlist, &users, self.replica.state().room().ledger());
+            users
+                .iter()
+                .for_each(|user| shortlist.set_key(*user, None, self.replica.state().room().ledger()));
+        }
+        !users.is_empty()
     }
 
     /// Brings a line into play, open unless what it last waited for is sure to hold still.
@@ -126,23 +308,25 @@ impl Round<'_> {
         lines.unvisited = lines.heads.range((Excluded(head), Unbounded)).next().copied();
         lines.visited.push(id);
         lines.in_play.push(Reverse(head));
-        if self.is_rehearsal {
+        if self.walk.is_rehearsal {
             let wait = lines.rest.clone().unwrap_or(Wait::NoRoom);
             self.park(id, head.0.stage, wait);
             return self.open_for_rehearsal(id);
         }
         let (room, line) = (self.replica.state().room(), self.backlog.line_mut(id));
         let is_judged = line.placeable.is_some_and(|(epoch, _)| epoch == self.chooser.node_epoch());
+        // A limit that it has since reached must show, since it changes whom the line blocks.
+        if line.placeable == Some((self.chooser.node_epoch(), true))
+            && !self.chooser.may_fit(room, line.shape())
+            && (!room.ledger().is_limited(user)
+                || room.ledger().within_limits(user, &room.shape(line.shape()).demand).is_ok())
+        {
+            return line.close(Wait::NoRoom);
+        }
         let still_waits = match line.wait {
-            // A limit that it has since reached must show, since it changes whom the line blocks.
-            Some(Wait::NoRoom) => {
-                is_judged
-                    && !self.chooser.may_fit(room, line.shape())
-                    && room.ledger().within_limits(user, &room.shape(line.shape()).demand).is_ok()
-            }
             Some(Wait::Unplaceable) => is_judged,
             Some(Wait::Refused(_, until)) => self.now < until,
-            Some(Wait::Limit(_) | Wait::Behind(_)) | None => false,
+            Some(Wait::NoRoom | Wait::Limit(_) | Wait::Behind(_) | Wait::FarFromInput(_)) | None => false,
         };
         line.wait.take_if(|_| !still_waits);
         line.is_open = !still_waits;
@@ -153,18 +337,30 @@ impl Round<'_> {
         if !self.backlog.visited().any(|line| line.is_blocked()) {
             return false;
         }
-        // After a round that was cut short, nothing is known of the lines that it did not come to.
-        let is_complete = !self.is_spent();
-        (self.is_rehearsal, self.budget) = (true, budget);
-        for user in self.users() {
-            let mut in_play = BinaryHeap::new();
-            for line in self.backlog.user(user).visited.clone() {
+        let (is_partial, is_full) = (self.is_spent(), self.walk.is_full);
+        (self.walk, self.budget) =
+            (Walk { is_rehearsal: true, is_full, is_partial, ..Walk::default() }, budget);
+        for at in 0..self.backlog.walked.len() {
+            let user = self.backlog.walked[at];
+            let mut in_play = std::mem::take(&mut self.backlog.user_mut(user).in_play);
+            in_play.clear();
+            for at in 0..self.backlog.user(user).visited.len() {
+                let line = self.backlog.user(user).visited[at];
+                // The round may have ended between two turns of this user.
+                if let Some(head) =
+                    self.line(line).head().filter(|_| !is_partial && self.line(line).wait.is_none())
+                {
+                    self.park(line, head.stage, Wait::NoRoom);
+                }
                 self.open_for_rehearsal(line);
                 in_play.extend(self.line(line).head().map(|head| Reverse((head, line))));
             }
             let lines = self.backlog.user_mut(user);
             (lines.in_play, lines.is_over) = (in_play, false);
-            lines.unvisited.take_if(|_| !is_complete);
+            lines.unvisited.take_if(|_| is_partial);
+            if self.backlog.sole_user().is_none() {
+                self.reenter(user, false);
+            }
         }
         true
     }
@@ -172,5 +368,22 @@ impl Round<'_> {
     fn open_for_rehearsal(&mut self, line: LineId) {
         let line = self.backlog.line_mut(line);
         line.is_open = line.is_blocked();
+    }
+
+    /// Of the users that the round has come to, those at a limit are left out of the next ones, until that may have changed.
+    pub(crate) fn end_walks(&mut self) {
+        let (ledger, may_sleep) = (self.replica.state().room().ledger(), self.backlog.sole_user().is_none());
+        for at in 0..self.backlog.walked.len() {
+            let user = self.backlog.walked[at];
+            match self.backlog.user(user).rest.as_ref().filter(|_| may_sleep) {
+                Some(&Wait::Limit(Refusal::QueueLimit { queue, .. })) => {
+                    self.backlog.turns.put_to_sleep(user, Some(queue), ledger)
+                }
+                Some(Wait::Limit(Refusal::UserLimit { .. })) => {
+                    self.backlog.turns.put_to_sleep(user, None, ledger)
+                }
+                _ => self.backlog.turns.recall(user),
+            }
+        }
     }
 }

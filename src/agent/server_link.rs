@@ -16,6 +16,7 @@ use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 use tokio_tungstenite::tungstenite::{self, Message};
 use tokio_tungstenite::{MaybeTlsStream, WebSocketStream, connect_async_with_config};
 
+use super::gauge::Gauge;
 use super::logs;
 use super::wire::{ToKeeper, boot_clock};
 use crate::home::Access;
@@ -89,6 +90,7 @@ impl<R: Runner> ServerLink<R> {
         let mut heartbeat = interval(terms.heartbeat_every().into());
         heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut give_up_at = Instant::now() + JOIN_TIMEOUT;
+        let mut gauge = Gauge::default();
         let mut log_reads = JoinSet::new();
         loop {
             let outgoing = tokio::select! {
@@ -121,8 +123,7 @@ impl<R: Runner> ServerLink<R> {
                 }
                 _ = heartbeat.tick() => {
                     anyhow::ensure!(Instant::now() < give_up_at, "the server has gone silent");
-                    let load = sysinfo::System::load_average().map_or(0.0, |load| load.one);
-                    vec![ToServer::Heartbeat { sent: boot_clock(), load }]
+                    vec![ToServer::Heartbeat { sent: boot_clock(), reading: gauge.read() }]
                 }
                 reports = self.runner.reports() => reports?,
                 Some(reply) = log_reads.join_next() => vec![reply?],

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::value_parser;
-use ohm_bench::{commit, conflicts, service};
+use ohm_bench::{commit, conflicts, policies, service};
 use ohm_cellstate::Span;
 use ohm_cellstate::limits::{MAX_NODES, MAX_SCHEDULERS};
 
@@ -36,6 +36,27 @@ pub enum BenchCommand {
         until: Option<Span>,
         /// How long real threads race in each setting
         #[arg(long, default_value = "500ms")]
+        duration: Span,
+        /// Also write a self-contained HTML report, with plots
+        #[arg(long, value_name = "FILE")]
+        report: Option<PathBuf>,
+    },
+    /// Every policy on the same work in the simulator, sharing beside static partitions, and each policy's speed
+    Policies {
+        /// A directory with public traces; without it only generated work runs
+        #[arg(long, value_name = "DIR")]
+        traces: Option<PathBuf>,
+        /// Run only these, such as mixed,locality,partitions,speed
+        #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+        only: Vec<String>,
+        /// Simulated figures are means over so many
+        #[arg(long, default_value_t = 3, value_parser = value_parser!(u64).range(1..=100))]
+        seeds: u64,
+        /// Measure speed with so many times 1,000 queues, 10,000 nodes and 100,000 waiting jobs
+        #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=20))]
+        scale: u32,
+        /// How long to measure each speed
+        #[arg(long, default_value = "1s")]
         duration: Span,
         /// Also write a self-contained HTML report, with plots
         #[arg(long, value_name = "FILE")]
@@ -86,6 +107,16 @@ pub async fn run(command: BenchCommand, output: Output) -> Result<()> {
             bar.finish_and_clear();
             page.write(|| findings.report())?;
             output.print(&findings.document(), |_| titled_tables(findings.tables()))
+        }
+        BenchCommand::Policies { traces, only, seeds, scale, duration, report } => {
+            let page = Page::create(report, &[])?;
+            let settings = policies::Settings { traces, only, seeds, scale, duration: duration.into() };
+            let bar = progress_bar(settings.steps(), "timing and simulating")?;
+            let findings = policies::run(&settings, &advance(&bar))?;
+            bar.finish_and_clear();
+            page.write(|| findings.report())?;
+            let text = || format!("{}\n\n{}", titled_tables(findings.tables()), findings.notes().join("\n"));
+            output.print(&findings.document(), |_| text().trim_end().into())
         }
         BenchCommand::Service { nodes, jobs, tasks, connections, probes, dir, report } => {
             let (program, page) = (std::env::current_exe()?, Page::create(report, &[])?);

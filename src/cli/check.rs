@@ -1,16 +1,16 @@
-//! `ohm check`: validates a file without a server.
+//! `ohm check` and `ohm import`, which work on a file, without a server.
 
 use std::path::Path;
 
 use anyhow::Result;
 use ohm_bench::sim::Plan;
-use ohm_cellstate::{JobRequest, validate_jobs};
+use ohm_cellstate::{JobRequest, Layout, validate_jobs};
 use ohm_schedulers::Lineup;
 use serde_json::json;
 
 use super::job_file::{Kind, parse_jobs};
 use super::lists::bound;
-use super::output::{Output, counted, or_dash, plain, table};
+use super::output::{Output, counted, note, or_dash, plain, table};
 use super::sim::read_scenario;
 use crate::api::QueueView;
 use crate::config::Config;
@@ -36,7 +36,9 @@ pub fn check(file: &Path, output: Output) -> Result<()> {
             Kind::Scenario => ("scenario", check_scenario(&document)?),
             _ => ("configuration", Config::parse(&document)?.lineup),
         };
-        let queues = queue_views(&lineup.layout()?, |_| None);
+        let layout = lineup.layout()?;
+        let (queues, warnings) = (queue_views(&layout, |_| None), Vec::from_iter(unreclaimable(&layout)));
+        warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
         let row = |queue: &QueueView| {
             let (guarantee, limit) =
                 (bound(queue.guarantee_percent, &queue.guarantee), bound(queue.limit_percent, &queue.limit));
@@ -49,7 +51,7 @@ pub fn check(file: &Path, output: Output) -> Result<()> {
             ]
         };
         let table = table(["QUEUE", "SCHEDULER", ">WEIGHT", ">GUARANTEE", ">LIMIT"], queues.iter().map(row));
-        return output.print(&json!({ "queues": queues }), |_| {
+        return output.print(&json!({ "queues": queues, "warnings": warnings }), |_| {
             format!("{} is a valid {what}\n{table}", plain(document.name()))
         });
     }
@@ -63,6 +65,30 @@ pub fn check(file: &Path, output: Output) -> Result<()> {
             counted(tasks, "task")
         ))
     })
+}
+
+fn unreclaimable(layout: &Layout) -> Option<String> {
+    const NAMED: usize = 10;
+    let queues = layout.unreclaimable();
+    let names = queues.iter().take(NAMED).map(|queue| format!("{:?}", queue.name));
+    let names =
+        Vec::from_iter(names.chain((queues.len() > NAMED).then(|| format!("{} more", queues.len() - NAMED))));
+    (!names.is_empty()).then(|| {
+        format!(
+            "nothing can reclaim the guarantee of {}: other queues may borrow it for as long as their tasks run; \
+             set `preempt` on it, or `max_time` or a lower `limit` on them",
+            names.join(", ")
+        )
+    })
+}
+
+pub fn import_yarn(file: &Path, output: Output) -> Result<()> {
+    let converted = crate::yarn::convert(file)?;
+    converted
+        .not_carried
+        .iter()
+        .for_each(|remark| note(format_args!("not carried over as it was: {remark}")));
+    output.print(&converted, |converted| converted.configuration.trim_end().into())
 }
 
 /// One that lacks nodes or work is checked as far as it can be without the trace that would bring them.

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use ohm_cellstate::{
-    After, Bytes, Count, Invalid, JobRequest, Milli, OnDisconnect, OneOf, Restart, Span, Text, require,
-    validate_jobs,
+    After, Bytes, Count, Input, Invalid, JobRequest, Milli, OnDisconnect, OneOf, Profile, Restart, Span,
+    Text, require, validate_jobs,
 };
 
 use super::client::Client;
@@ -71,6 +71,15 @@ pub struct JobArgs {
     /// How long a task is expected to take
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     estimate: Option<Span>,
+    /// When the job should have ended, from now; `weighted` gives it what it needs for that
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    deadline: Option<Span>,
+    /// What the tasks lean on most, so that `weighted` can choose nodes that are good at it
+    #[arg(long, value_parser = one_of::<Profile>())]
+    profile: Option<Profile>,
+    /// Where the input lies, such as 1Gi@n-1,n-7; once for all tasks, or once for each
+    #[arg(long = "input", alias = "inputs", value_name = "SIZE@NODES", value_parser = input)]
+    inputs: Vec<Input>,
     /// Start only when these jobs have succeeded; `last` is your latest
     #[arg(long, value_name = "ID", value_delimiter = ',')]
     after: Vec<After>,
@@ -138,6 +147,7 @@ impl JobArgs {
             request.name = request.name.or(job.name);
             request.queue = request.queue.or(job.queue);
             request.priority = request.priority.or(job.priority);
+            request.deadline = request.deadline.or(job.deadline);
             request.gang = request.gang.or(job.gang);
             request.after = some(request.after.into_iter().chain(job.after).flatten().collect());
             request.stage = job.stage;
@@ -190,6 +200,9 @@ impl JobArgs {
             retries: flags.retries,
             time_limit: flags.time_limit,
             estimate: flags.estimate,
+            deadline: flags.deadline,
+            profile: flags.profile,
+            inputs: some(flags.inputs),
             restart: flags.restart,
             on_disconnect: flags.on_disconnect,
             speculate: flags.speculate.then_some(true),
@@ -210,6 +223,11 @@ impl JobArgs {
             .filter(|(key, _)| is_passed_by_default(key) || self.env_all && key != TOKEN_VARIABLE)
             .collect()
     }
+}
+
+fn input(text: &str) -> Result<Input, String> {
+    let (size, nodes) = text.split_once('@').ok_or("write SIZE@NODES, as in 1Gi@n-1,n-7")?;
+    Ok(Input { size: size.parse()?, nodes: nodes.split(',').map(|node| node.trim().into()).collect() })
 }
 
 fn some<T>(list: Vec<T>) -> Option<Vec<T>> {

@@ -172,6 +172,14 @@ fn describe(view: &JobView) -> String {
     if let Some(finished) = view.finished {
         facts += &format!(", took {}", between(view.submitted, finished));
     }
+    facts += &match (view.deadline, view.finished) {
+        (Some(deadline), end) if deadline < end.unwrap_or(now) => {
+            format!(", {} past its deadline", between(deadline, end.unwrap_or(now)))
+        }
+        (Some(deadline), None) => format!(", due in {}", between(now, deadline)),
+        (Some(_), Some(_)) => ", within its deadline".into(),
+        (None, _) => String::new(),
+    };
     if !view.after.is_empty() {
         facts += &format!(
             ", after {}",

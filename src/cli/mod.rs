@@ -126,6 +126,9 @@ enum Command {
     Agent(serve::AgentArgs),
     /// Validate a configuration, a job file or a scenario
     Check { file: PathBuf },
+    /// Convert another scheduler's configuration
+    #[command(subcommand)]
+    Import(ImportCommand),
     /// Print the server's history as a trace, for `ohm sim --trace`
     Export {
         #[arg(long, value_name = "DURATION", default_value = "7d")]
@@ -143,6 +146,12 @@ enum Command {
         #[arg(long)]
         owner: Option<i32>,
     },
+}
+
+#[derive(Subcommand)]
+enum ImportCommand {
+    /// Print a capacity-scheduler.xml or a fair-scheduler.xml as TOML, with a list of what could not be carried over
+    Yarn { file: PathBuf },
 }
 
 #[derive(Subcommand)]
@@ -248,6 +257,7 @@ async fn execute(command: Command, output: Output) -> Result<ExitCode> {
         Command::Reload => lists::reload(&client()?, output).await,
         Command::Agent(args) => serve::agent(args, output).await,
         Command::Check { file } => check::check(&file, output),
+        Command::Import(ImportCommand::Yarn { file }) => check::import_yarn(&file, output),
         Command::Export { since } => export::export(&client()?, since, output).await,
         Command::Sim(args) => sim::simulate(args, output),
         Command::Bench(command) => bench::run(command, output).await,

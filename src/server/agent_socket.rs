@@ -76,11 +76,14 @@ async fn listen(
         *last_contact = app.clock.now();
         for item in items {
             match item {
-                ToServer::Heartbeat { sent, load } => {
-                    link.telemetry.lock().load = Some(load);
+                ToServer::Heartbeat { sent, reading } => {
+                    link.telemetry.lock().load = Some(reading.load_average);
                     // By way of the recorder, so that it follows the welcome or the refusal.
-                    let link = link.clone();
-                    app.recorder.tell(|_| (), move |(), _| link.send([ToAgent::Heard { sent }]));
+                    let (reporting, link) = (link.clone(), link.clone());
+                    app.recorder.tell(
+                        move |editor| links::report_load(editor, &reporting, reading.load),
+                        move |(), _| link.send([ToAgent::Heard { sent }]),
+                    );
                 }
                 ToServer::Ended(results) => {
                     let ids = results.iter().map(|ended| ended.attempt).collect();

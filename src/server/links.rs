@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use ohm_cellstate::{Attempt, AttemptId, Cell, Exit, Name, NodeId, NodeSpec, Span, State, Terms, Time};
+use ohm_cellstate::{Attempt, AttemptId, Cell, Exit, Load, Name, NodeId, NodeSpec, Span, State, Terms, Time};
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::{mpsc, oneshot};
@@ -241,6 +241,18 @@ pub fn apply_results(cell: &mut Cell, links: &Links, link: &Link, results: Vec<E
         }
     };
     cell.end_each(results, |ended| ended.attempt, end);
+}
+
+/// A simulated node is not the machine that its agent runs on.
+pub fn report_load(editor: &mut Editor<'_>, link: &Link, load: Load) {
+    editor.cell_and_links(|cell, links| {
+        let node = links.nodes_of.get(&link.id).and_then(|nodes| nodes.first());
+        if let Some(&node) = node.filter(|node| links.serves(link, **node))
+            && cell.state().room().node(node).spec.identity != SIMULATED_IDENTITY
+        {
+            cell.report_load(node, load);
+        }
+    });
 }
 
 /// Lets the agent forget the results that the cell has taken. One that came on a replaced link was not, and comes again.

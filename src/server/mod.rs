@@ -101,7 +101,7 @@ impl Server {
             config,
             clock,
             cell_id,
-            owner: account_name(),
+            owner: crate::account::name(),
             client_token: kept_or_new_token(&home.access_file()),
             agent_token: kept_or_new_token(&home.join_file()),
             is_embedded,
@@ -142,13 +142,4 @@ impl Server {
 fn kept_or_new_token(file: &Path) -> String {
     let kept = Access::read(file).ok().flatten().map(|access| access.token).filter(|token| token.len() >= 32);
     kept.unwrap_or_else(|| format!("ohm_{:032x}{:032x}", rand::random::<u128>(), rand::random::<u128>()))
-}
-
-/// The Unix account that runs the server, which owns the jobs that its token submits.
-fn account_name() -> Name {
-    let uid = rustix::process::getuid().as_raw();
-    let users = sysinfo::Users::new_with_refreshed_list().ok();
-    let name =
-        users.iter().flat_map(|users| users.iter()).find(|user| **user.id() == uid).map(|user| user.name());
-    name.map_or_else(|| uid.to_string().into(), Name::from)
 }

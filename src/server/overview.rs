@@ -32,19 +32,13 @@ impl Overview {
         let mut nodes = BTreeMap::new();
         state.room().nodes().for_each(|(_, node)| *nodes.entry(node.status.state()).or_default() += 1);
         let mut loads = vec![QueueLoad::default(); layout.queue_slots()];
-        let mut demands = vec![Amounts::default(); layout.queue_slots()];
+        let demands = state.demands();
         for job in state.jobs() {
             let counts = job.counts();
             for (queue, _) in layout.ancestry(job.queue) {
                 let load = &mut loads[queue.index()];
                 (load.jobs, load.running, load.pending) =
                     (load.jobs + 1, load.running + counts.running, load.pending + counts.pending);
-                for stage in job.stages.iter().filter(|stage| stage.opened.is_some()) {
-                    demands[queue.index()].add(
-                        &stage.spec.shape.demand,
-                        (stage.running + stage.queued + stage.waiting.len()).into(),
-                    );
-                }
             }
         }
         let resources =

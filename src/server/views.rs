@@ -69,6 +69,7 @@ pub fn job_summary(state: &State, found: &Found<'_>) -> JobView {
         owner: job.owner.clone(),
         queue: state.layout().queue(job.queue).name.clone(),
         priority: job.priority,
+        deadline: job.deadline.map(timestamp),
         after: job.after.clone(),
         submitted: timestamp(job.submitted),
         finished: found.finished.map(timestamp),

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use ohm_cellstate::{
-    Abort, Attempt, Exit, Presence, SchedulerId, Stage, StageId, TaskId, TaskIndex, TaskPhase, TaskSet,
-    WorkState,
+    Abort, Attempt, Exit, Gate, Job, Presence, SchedulerId, Stage, StageId, TaskId, TaskIndex, TaskPhase,
+    TaskSet, WorkState,
 };
 use ohm_schedulers::{Explanation, Reason, explain_unplaceable};
 use tokio::sync::oneshot;
@@ -168,7 +168,10 @@ impl Drafter<'_> {
     fn waiting(&mut self, id: StageId, stage: &Stage) {
         let Some((first, tasks)) = self.among(id, &stage.waiting) else { return };
         let (job, state) = (&*self.found.job, self.durable.state);
-        let (reason, detail) = if stage.opened.is_none() {
+        let (reason, detail) = if !job.is_under_way() && job.awaited.is_empty() && stage.spec.after.is_empty()
+        {
+            (Reason::Limit, self.closed_gate())
+        } else if stage.opened.is_none() {
             let jobs = job.awaited.iter().take(10).map(|parent| format!("job {parent}"));
             let parents = stage.spec.after.iter().map(|parent| job.stage(*parent));
             let stages = parents
@@ -196,6 +199,27 @@ impl Drafter<'_> {
             (reason, detail)
         };
         self.add(first, tasks.len(), WorkState::Pending, reason, detail);
+    }
+
+    fn closed_gate(&self) -> String {
+        let (job, state) = (&*self.found.job, self.durable.state);
+        let running = |gate: &Gate| {
+            let counts = |other: &&Job| match gate {
+                Gate::Queue(id) => state.layout().ancestry(other.queue).any(|(above, _)| above == *id),
+                Gate::User(user) => other.owner == *user,
+            };
+            state.jobs().filter(|other| other.is_under_way()).filter(counts).count()
+        };
+        match state.layout().gates(&job.owner, job.queue).find(|(gate, most)| running(gate) >= *most as usize)
+        {
+            Some((Gate::Queue(id), most)) => {
+                format!("queue {:?} is at its `max_running_jobs` of {most}", state.layout().queue(id).name)
+            }
+            Some((Gate::User(user), most)) => {
+                format!("user {user:?} is at their `max_running_jobs` of {most}")
+            }
+            None => "it waits for its turn under `max_running_jobs`".into(),
+        }
     }
 
     fn delayed(&mut self, id: StageId, stage: &Stage) -> Result<(), Problem> {

@@ -266,7 +266,7 @@ fn a_database_of_format_1_opens_whole() {
     c.write("state/server/cell.sqlite", include_bytes!("../fixtures/format-1.sqlite"));
     c.write("config.toml", "[history]\nkeep = '3650d'\n[[queue]]\nname = 'team.etl'");
     c.start_server();
-    let counts = [[0, 0, 400_000, 0, 0], [1, 2, 0, 0, 0], [0, 0, 1, 1, 0], [0, 0, 0, 0, 1], [0, 2, 0, 0, 0]];
+    let counts = [[0, 0, 50, 0, 0], [1, 2, 0, 0, 0], [0, 0, 1, 1, 0], [0, 0, 0, 0, 1], [0, 2, 0, 0, 0]];
     assert_eq!([1, 2, 3, 4, 5].map(|job| c.counts(job)), counts);
     assert!(c.ok("why 3").contains("attempt 2 on sim-") && c.ok("why 3").contains("ran past its time limit"));
     assert_eq!((c.json("retry 3")["ids"].to_string(), c.submit("-- true")), ("[3,4]".into(), 6));

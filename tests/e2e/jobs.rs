@@ -237,11 +237,11 @@ fn jobs_are_listed_and_filtered() {
     let filters = ["", "--state failed", "--state running", "-q fifo", "--limit 2", "--before 3"];
     assert_eq!(filters.map(ids), [&[1, 2, 3, 4][..], &[2], &[3], &[2, 4], &[3, 4], &[1, 2]]);
     eventually("the queues show the work", || {
-        c.json("queues")[0]["running"] == 1 && c.json("queues")[2]["pending"] == 1
+        c.json("queues")[1]["running"] == 1 && c.json("queues")[3]["pending"] == 1
     });
     assert_eq!(
         Vec::from_iter(c.json("schedulers").as_array().unwrap().iter().map(|row| row["placements"].clone())),
-        [1, 2]
+        [1, 2, 0, 0]
     );
 }
 

@@ -11,3 +11,4 @@ mod processes;
 mod real_data;
 mod sim;
 mod teams;
+mod yarn;

@@ -37,7 +37,7 @@ fn a_scenario_gives_json_attempts_and_a_report() {
         attempts[0],
         "job,stage,task,attempt,queue,scheduler,node,cpu,memory,submit,start,end,speculative,outcome"
     );
-    assert_eq!(attempts[3], "'=1+1,main,2,1,default,fair,n-1,1000,0,0.0,10.0,20.0,false,succeeded");
+    assert_eq!(attempts[3], "'=1+1,main,2,1,default,fair,n-0,1000,0,0.0,10.0,20.0,false,succeeded");
     assert!(cluster.read("r.html").contains("<svg"));
     assert!(cluster.ok("check s.toml").contains("is a valid scenario"));
 }
@@ -57,7 +57,7 @@ fn scenarios_and_sweeps_stand_side_by_side() {
         [r#""s.toml" "1" 5 20.0"#, r#""s.toml" "2" 6 10.0"#, r#""t.yaml" "2" 6 30.0"#]
     );
     assert_eq!(cluster.ok(line), cluster.ok(line));
-    assert_eq!(cluster.ok(&format!("{line} --csv")).lines().count(), 1 + 8 * 2);
+    assert_eq!(cluster.ok(&format!("{line} --csv")).lines().count(), 1 + 8 * 4);
 }
 
 #[test]
@@ -163,4 +163,17 @@ fn the_conflict_benchmark_keeps_simulated_and_measured_apart() {
     );
     let page = cluster.read("r.html");
     assert!(page.contains(">simulated<") && page.contains(">measured<") && !page.contains("NaN"));
+}
+
+#[test]
+fn the_comparison_of_policies_shows_what_sharing_gains_and_what_it_left_out() {
+    let cluster = Cluster::empty();
+    let result = cluster.json("bench policies --only teams,partitions --seeds 1 --report r.html");
+    let flow = |study: &str, case: usize| result["simulated"][study][case]["mean_flow_s"].as_f64().unwrap();
+    assert!(
+        flow("teams", 3) < flow("teams", 0) && flow("partitions-w1-busy", 0) < flow("partitions-w1-busy", 1)
+    );
+    assert_eq!(result["left_out"], json!({ "partitions-mixed": ["YH1_sub.tr.gz"] }));
+    assert!(cluster.read("r.html").contains("<svg"));
+    cluster.fails("bench policies --only mixed", 2, "YH1_sub.tr.gz");
 }

@@ -154,3 +154,41 @@ fn a_dry_run_and_why_say_when_and_where_work_will_start() {
     assert_eq!(c.json(&format!("why {first}")).get("forecast"), None);
     c.fails("submit --dry-run --queue absent -- true", 2, "there is no queue");
 }
+
+#[test]
+fn an_evicted_process_gets_notice_and_runs_again_without_spending_a_retry() {
+    let config = "kill_grace = '30s'\n[[queue]]\nname = 'default'\nmin_run_time = '1s'\n\
+        [[queue]]\nname = 'capacity'\nguarantee = '100%'\npreempt = true\n";
+    let (c, _agent) = Cluster::with_node(config, "--cpu 1");
+    c.write("work.sh", "test -e saved && exit\ntrap 'sleep 0.2; echo saved >> log; touch saved; exit 0' TERM\necho began >> log\nsleep 99 & wait\n");
+    let borrower = c.submit("-- sh work.sh");
+    c.lines("log", 1);
+    c.write("urgent.sh", "echo urgent >> log");
+    c.ok("run --queue capacity --deadline 1h --profile cpu --input 1Gi@n1 -- sh urgent.sh");
+    c.ok(&format!("wait {borrower}"));
+    assert_eq!(c.read("log"), "began\nsaved\nurgent\n");
+    assert_eq!(
+        column(&c.json(&format!("status {borrower}.0"))["attempts"], "outcome"),
+        json!(["evicted", "succeeded"])
+    );
+    assert!(c.ok("status last").contains("within its deadline"));
+}
+
+#[test]
+fn lists_and_mappings_know_the_unix_groups_and_a_job_says_that_it_waits_for_its_turn() {
+    let group = Cluster::empty().finish(std::process::Command::new("id").arg("-gn")).stdout;
+    let c = Cluster::serving(&format!(
+        "[[queue]]\nname = 'ours'\nsubmit = ['@{0}']\nmax_running_jobs = 1\n[[queue]]\nname = 'theirs'\nsubmit = ['ann']\nguarantee = '50%'\n\
+        [[mapping]]\nuser = '@{0}'\nqueue = 'ours'\n",
+        group.trim()
+    ));
+    c.fails("submit --queue theirs -- true", 1, "is on no `submit` or `admin` list of queue \"theirs\"");
+    let [_, second] = [(); 2].map(|()| c.submit("-- true"));
+    assert!(c.ok(&format!("why {second}")).contains("queue \"ours\" is at its `max_running_jobs` of 1"));
+    assert!(
+        c.json("check config.toml")["warnings"][0]
+            .as_str()
+            .unwrap()
+            .contains("reclaim the guarantee of \"theirs\"")
+    );
+}

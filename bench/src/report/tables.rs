@@ -83,7 +83,7 @@ pub fn tables(outcomes: &[Outcome]) -> Vec<(&'static str, Table)> {
 type Column<T> = (&'static str, Unit, fn(&T) -> Option<f64>);
 
 fn work(outcomes: &[Outcome]) -> Table {
-    let columns: [Column<RunResult>; 13] = [
+    let columns: [Column<RunResult>; 14] = [
         (">Jobs", Unit::Count, |run| Some(run.jobs as f64)),
         (">Tasks", Unit::Count, |run| Some(run.tasks as f64)),
         (">Succeeded", Unit::Count, |run| Some(run.jobs_succeeded as f64)),
@@ -92,12 +92,11 @@ fn work(outcomes: &[Outcome]) -> Table {
         (">Makespan", Unit::Seconds, |run| Some(run.makespan_s)),
         (">Mean flow", Unit::Seconds, |run| run.mean_flow_s),
         (">Slowdown", Unit::Number, |run| run.mean_bounded_slowdown),
+        (">Fairness", Unit::Number, |run| run.fairness),
         (">CPU", Unit::Percent, |run| Some(run.cpu_utilization)),
         (">Memory", Unit::Percent, |run| run.memory_utilization),
         (">GPU", Unit::Percent, |run| run.gpu_utilization),
-        (">Late", Unit::Percent, |run| {
-            (run.deadlines > 0).then(|| run.deadlines_missed as f64 / run.deadlines as f64)
-        }),
+        (">Late", Unit::Percent, RunResult::late_fraction),
         (">Local", Unit::Percent, |run| run.local_input_fraction),
     ];
     labelled(outcomes, &columns.map(|column| column.0), |outcome| {

@@ -5,7 +5,8 @@ mod overrides;
 
 use ohm_cellstate::limits::MAX_TASKS_PER_STAGE;
 use ohm_cellstate::{
-    Bytes, Invalid, JobRequest, Milli, Name, NodeSpec, Profile, QueueSpec, Span, Terms, Text, Time, require,
+    Bytes, Invalid, JobRequest, Mapping, Milli, Name, NodeSpec, Profile, QueueSpec, Sharing, Span, Terms,
+    Text, Time, UserSpec, require,
 };
 use ohm_schedulers::{Lineup, SchedulerSpec};
 use serde::de::IgnoredAny;
@@ -39,6 +40,9 @@ pub struct ScenarioFile {
     #[serde(skip)]
     has_default_schedulers: bool,
     queue: Vec<QueueSpec>,
+    user: Vec<UserSpec>,
+    mapping: Vec<Mapping>,
+    half_life: Option<Span>,
 }
 
 /// How the schedulers share the cell. All but the first are the baselines of the Omega paper.
@@ -73,6 +77,7 @@ struct WorkloadTable {
     gang: Option<bool>,
     time_limit: Option<Span>,
     profile: Option<Profile>,
+    deadline: Option<Span>,
 }
 
 /// Jobs like `template`, with gaps, sizes and durations that are exponential with these means.
@@ -170,6 +175,12 @@ impl ScenarioFile {
             until => until.unwrap_or_default(),
         };
         let workloads = each("workload", self.workload, |table| table.validate(until, load))?;
+        let sharing = Sharing {
+            queues: self.queue,
+            users: self.user,
+            mappings: self.mapping,
+            half_life: self.half_life,
+        };
         Ok(Scenario {
             seed: self.seed.unwrap_or(1),
             until: self.until.map(|until| Time::default() + until),
@@ -177,8 +188,8 @@ impl ScenarioFile {
             architecture: self.architecture,
             takes_any_queue: self.scheduler.is_empty() || self.has_default_schedulers,
             lineup: match self.has_default_schedulers {
-                true => Lineup::new(Vec::new(), self.queue)?.with_schedulers(self.scheduler)?,
-                false => Lineup::new(self.scheduler, self.queue)?,
+                true => Lineup::new(Vec::new(), sharing)?.with_schedulers(self.scheduler)?,
+                false => Lineup::new(self.scheduler, sharing)?,
             },
             terms: Terms::new(self.lost_after, self.kill_grace)?,
             nodes: nodes::expand(self.node)?,
@@ -246,8 +257,21 @@ fn listed_jobs(requests: Vec<JobRequest>) -> Result<Vec<Arrival>, Invalid> {
 
 impl WorkloadTable {
     fn validate(self, until: Span, load: f64) -> Result<Workload, Invalid> {
-        let Self { queue, user, gap, tasks, duration, cpu, memory, gpu, priority, gang, time_limit, profile } =
-            self;
+        let Self {
+            queue,
+            user,
+            gap,
+            tasks,
+            duration,
+            cpu,
+            memory,
+            gpu,
+            priority,
+            gang,
+            time_limit,
+            profile,
+            deadline,
+        } = self;
         require!(gap > Span::ZERO, "gap", "must be more than 0");
         let jobs = until.as_secs_f64() * load / gap.as_secs_f64();
         require!(jobs <= MOST_GENERATED_JOBS, "gap", "gives over {MOST_GENERATED_JOBS} jobs before `until`");
@@ -269,6 +293,7 @@ impl WorkloadTable {
             gang,
             time_limit,
             profile,
+            deadline,
             ..JobRequest::default()
         };
         let template = Arrival { key: None, ..Arrival::from_requests(vec![request])?.swap_remove(0) };

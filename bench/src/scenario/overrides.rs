@@ -11,7 +11,8 @@ use toml::{Table, Value};
 use super::ScenarioFile;
 
 /// The keys whose value is a list of tables.
-const LISTS: [&str; 7] = ["scheduler", "queue", "node", "job", "workload", "event", "spell"];
+const LISTS: [&str; 9] =
+    ["scheduler", "queue", "user", "mapping", "node", "job", "workload", "event", "spell"];
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Setting {

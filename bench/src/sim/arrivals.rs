@@ -15,7 +15,7 @@ use rand_distr::{Exp1, StandardNormal};
 
 use super::{Plan, Stream};
 use crate::scenario::{Shaping, Workload};
-use crate::work::{Arrival, Durations, Inputs};
+use crate::work::{Arrival, Durations};
 
 type Source<'a> = Box<dyn Iterator<Item = Result<Arrival>> + 'a>;
 
@@ -118,7 +118,7 @@ impl<'a> Shaper<'a> {
         job.queue = queues.get(turn % queues.len().max(1)).cloned().or(job.queue);
         job.user = users.map(|users| format!("user-{}", turn % users as usize).into()).or(job.user);
         for (spec, work) in &mut job.stages {
-            work.profile = profiles.get(turn % profiles.len().max(1)).copied().or(work.profile);
+            spec.rules.profile = profiles.get(turn % profiles.len().max(1)).copied().or(spec.rules.profile);
             spec.rules.speculate |= *speculate && !job.gang;
             if let Some((error, mean)) = estimate_error.zip(work.durations.mean()) {
                 let factor = (error * self.estimates.sample::<f64, _>(StandardNormal)).exp();
@@ -131,9 +131,8 @@ impl<'a> Shaper<'a> {
                 });
                 work.durations = durations.collect::<Option<_>>().map_or(Durations::Endless, Durations::Each);
             }
-            if let Inputs::Unplaced(size) = work.inputs {
-                work.inputs =
-                    Inputs::Listed((0..spec.count).map(|_| Input { size, nodes: self.replicas() }).collect());
+            if let Some(size) = work.unplaced_input {
+                spec.inputs = Some((0..spec.count).map(|_| Input { size, nodes: self.replicas() }).collect());
             }
         }
         if let Some(deadline) =

@@ -115,8 +115,13 @@ impl<'a> Engine<'a> {
                 (commit.min(thread.commits_at()), alarm.min(thread.alarm()))
             });
         let offer = self.allocator.as_ref().map_or(Time::NEVER, Allocator::next_due);
-        let outside =
-            arrival.unwrap_or(Time::NEVER).min(self.machines.next_due()).min(self.troubles.next_planned());
+        let eviction = self.threads.iter().filter_map(|thread| thread.scheduler.next_eviction()).min();
+        let outside = [arrival, eviction.filter(|due| *due > self.cell.now())]
+            .into_iter()
+            .flatten()
+            .min()
+            .unwrap_or(Time::NEVER);
+        let outside = outside.min(self.machines.next_due()).min(self.troubles.next_planned());
         let sure = outside.min(commit).min(offer);
 
         let (now, spell) = (self.cell.now(), self.troubles.next_recurring());

@@ -2,17 +2,17 @@
 
 use ohm_cellstate::{
     Archive, Bytes, Cell, Change, Input, Invalid, JobId, JobSpec, Name, NodeId, Parent, Placement, QueueId,
-    Rejected, SchedulerId, Span, StageId, StageIndex, Time,
+    Rejected, SchedulerId, Span, StageId, StageIndex, TaskIndex, Time,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::Plan;
-use super::machines::{Machines, Rack, Task, transfer_time};
+use super::machines::{Machines, Rack, Task};
 use super::plan::PARTITION;
 use super::tally::Tally;
 use crate::scenario::Architecture;
-use crate::work::{Arrival, Inputs, JobKey, Work};
+use crate::work::{Arrival, JobKey, Work};
 
 pub(super) struct LiveJob {
     pub queue: QueueId,
@@ -29,10 +29,11 @@ pub(super) struct LiveJob {
     pub has_failed: bool,
     key: Option<JobKey>,
     work: SmallVec<[Work; 1]>,
-    first_stage_ran: Option<Box<Whereabouts>>,
+    /// If a stage reads its parents' output, where that lies, once the stage has started.
+    outputs: Option<FxHashMap<StageIndex, Whereabouts>>,
 }
 
-/// How many of a stage's tasks ran on each node, in each rack, and in all.
+/// How many tasks of a stage's parents ran on each node, in each rack, and in all.
 #[derive(Default)]
 struct Whereabouts {
     by_node: FxHashMap<NodeId, u32>,
@@ -46,13 +47,12 @@ pub(super) struct Jobs<'a> {
     /// A parent that is in neither of these has succeeded, or was before the trace.
     live_by_key: FxHashMap<JobKey, JobId>,
     failed: FxHashSet<JobKey>,
-    usual_user: Name,
 }
 
 impl<'a> Jobs<'a> {
     pub fn new(plan: &'a Plan<'_>) -> Self {
         let (live, live_by_key, failed) = Default::default();
-        Self { plan, live, live_by_key, failed, usual_user: "user".into() }
+        Self { plan, live, live_by_key, failed }
     }
 
     pub fn live(&self) -> &FxHashMap<JobId, LiveJob> {
@@ -65,10 +65,11 @@ impl<'a> Jobs<'a> {
 
     pub fn submit(&mut self, job: Arrival, cell: &mut Cell, tally: &mut Tally) {
         let (plan, critical_path) = (self.plan, job.critical_path());
+        let mapped = plan.mapped(&job).map(|id| (id, plan.layout.queue(id).name.clone()));
         tally.note_arrival(&job);
         let Arrival { key, after, name, user, queue: named, priority, gang, deadline, stages, .. } = job;
         let leaf = |name: &Name| Some((plan.layout.find_leaf(name)?, name.clone()));
-        let (queue, queue_name) = named.as_ref().and_then(leaf).unwrap_or_else(|| {
+        let (queue, queue_name) = mapped.or_else(|| named.as_ref().and_then(leaf)).unwrap_or_else(|| {
             let usual = plan.usual_queue.as_ref().and_then(leaf).expect("the plan has checked every queue");
             if let Some(named) = &named {
                 tally.adjusted.add(
@@ -92,11 +93,14 @@ impl<'a> Jobs<'a> {
         let after: Vec<_> =
             after.iter().filter_map(|key| self.live_by_key.get(key)).copied().map(Parent::Job).collect();
         let ready = after.is_empty().then(|| cell.now());
-        let spec = JobSpec { name: name.clone(), queue: queue_name, priority, gang, after, stages };
+        let shuffles =
+            stages.iter().any(|stage| stage.input(TaskIndex(0)).is_some_and(|input| input.nodes.is_empty()));
+        let spec =
+            JobSpec { name: name.clone(), queue: Some(queue_name), priority, deadline, gang, after, stages };
         let submitted = match is_doomed {
             true => Err("it comes after a job that did not succeed".into()),
             false => {
-                let user = user.as_ref().unwrap_or(&self.usual_user);
+                let user = user.as_ref().unwrap_or(&plan.usual_user);
                 cell.submit(user, vec![spec], &Archive::new()).map(|ids| ids[0]).map_err(|rejected| {
                     match rejected {
                         // Without the job's name, so that those refused for one reason are counted together.
@@ -114,7 +118,6 @@ impl<'a> Jobs<'a> {
                 self.failed.extend(key);
             }
             Ok(id) => {
-                let shuffles = work.iter().any(|work| matches!(work.inputs, Inputs::Shuffled(_)));
                 self.live_by_key.extend(key.map(|key| (key, id)));
                 let job = LiveJob {
                     queue,
@@ -129,7 +132,7 @@ impl<'a> Jobs<'a> {
                     has_failed: false,
                     key,
                     work,
-                    first_stage_ran: shuffles.then(Box::default),
+                    outputs: shuffles.then(FxHashMap::default),
                 };
                 self.live.insert(id, job);
             }
@@ -152,30 +155,20 @@ impl<'a> Jobs<'a> {
         let work = &job.work[id.stage.index()];
         let (mut tasks, mut waited, opened) = (0, 0.0, stage.opened.filter(|_| stage.is_untroubled()));
         for Placement { attempt, task, charge, .. } in run.iter().filter_map(Change::placement) {
-            let transfer = match &work.inputs {
-                Inputs::None | Inputs::Unplaced(_) => Span::ZERO,
-                Inputs::Listed(inputs) => read_time(
-                    inputs.get(task.index.index()).unwrap_or(&inputs[0]),
-                    charge.node,
-                    cell,
-                    machines,
-                    tally,
-                ),
-                Inputs::Shuffled(size) => job
-                    .first_stage_ran
-                    .as_ref()
-                    .map_or(Span::ZERO, |ran| ran.fetch_time(*size, charge.node, machines)),
+            let transfer = match (stage.spec.input(task.index), &mut job.outputs) {
+                (None, _) => Span::ZERO,
+                (Some(Input { size, nodes }), Some(outputs)) if nodes.is_empty() => {
+                    let output =
+                        outputs.entry(id.stage).or_insert_with(|| Whereabouts::of(id, cell, machines));
+                    output.fetch_time(*size, charge.node, machines)
+                }
+                (Some(input), _) => read_time(input, charge.node, cell, machines, tally),
             };
-            if let Some(ran) = job.first_stage_ran.as_mut().filter(|_| id.stage == StageIndex(0)) {
-                *ran.by_node.entry(charge.node).or_default() += 1;
-                *ran.by_rack.entry(machines.rack(charge.node)).or_default() += 1;
-                ran.tasks += 1;
-            }
             let (duration, time_limit) = (work.durations.of(task.index), stage.spec.rules.time_limit);
             machines.start(
                 *attempt,
                 charge.node,
-                Task { duration, profile: work.profile, transfer, time_limit },
+                Task { duration, profile: stage.spec.rules.profile, transfer, time_limit },
                 now,
             );
             (tasks, waited) = (
@@ -208,18 +201,29 @@ fn read_time(input: &Input, node: NodeId, cell: &Cell, machines: &Machines, tall
     tally.note_read(is_local);
     match copies().any(|copy| machines.rack(copy) == machines.rack(node)) {
         _ if is_local => Span::ZERO,
-        true => transfer_time(input.size, Bytes(0)),
-        false => transfer_time(Bytes(0), input.size),
+        true => Input::transfer_time(input.size, Bytes(0)),
+        false => Input::transfer_time(Bytes(0), input.size),
     }
 }
 
 impl Whereabouts {
+    fn of(id: StageId, cell: &Cell, machines: &Machines) -> Self {
+        let mut ran = Self::default();
+        for (node, tasks) in cell.state().job(id.job).into_iter().flat_map(|job| job.parents_output(id.stage))
+        {
+            *ran.by_node.entry(node).or_default() += tasks;
+            *ran.by_rack.entry(machines.rack(node)).or_default() += tasks;
+            ran.tasks += tasks;
+        }
+        ran
+    }
+
     /// An equal part of `size` comes from each task.
     fn fetch_time(&self, size: Bytes, node: NodeId, machines: &Machines) -> Span {
         let here = self.by_node.get(&node).copied().unwrap_or(0);
         let in_rack = self.by_rack.get(&machines.rack(node)).copied().unwrap_or(0);
         let part =
             |tasks: u32| Bytes((size.0 as f64 * f64::from(tasks) / f64::from(self.tasks.max(1))) as i64);
-        transfer_time(part(in_rack - here), part(self.tasks - in_rack))
+        Input::transfer_time(part(in_rack - here), part(self.tasks - in_rack))
     }
 }

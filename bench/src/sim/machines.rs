@@ -1,26 +1,16 @@
 //! The simulated nodes: how fast each truly is, and when the tasks on it end.
 
-use ohm_cellstate::{
-    AttemptId, Bytes, Cell, Exit, Milli, Name, NodeId, NodeSpec, Profile, Span, Speeds, Time,
-};
+use ohm_cellstate::{AttemptId, Cell, Exit, Milli, Name, NodeId, NodeSpec, Profile, Span, Speeds, Time};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::agenda::Agenda;
 
-/// Bytes a second, for input that is not on the node.
-const WITHIN_RACK: f64 = 100e6;
-const ACROSS_RACKS: f64 = 25e6;
-/// How much of a task's time goes to the resource of its profile, and to each of the other two.
-const HEAVY: f64 = 0.6;
-const LIGHT: f64 = 0.2;
-
 /// Nodes that name no rack are all in one.
 pub(super) type Rack = u32;
 
 struct Machine {
-    /// The time that it takes over each resource, as a multiple of a standard node's.
-    slowness: [f64; 3],
+    speeds: Speeds,
     rack: Rack,
 }
 
@@ -63,18 +53,6 @@ pub(super) struct Machines {
     ending_together: (Time, Vec<AttemptId>),
 }
 
-pub(super) fn transfer_time(within_rack: Bytes, across_racks: Bytes) -> Span {
-    Span::from_secs_f64(within_rack.0 as f64 / WITHIN_RACK + across_racks.0 as f64 / ACROSS_RACKS)
-}
-
-impl Machine {
-    #[inline]
-    fn slowness_for(&self, profile: Option<Profile>) -> f64 {
-        let Some(profile) = profile else { return self.slowness[0] };
-        LIGHT * self.slowness.iter().sum::<f64>() + (HEAVY - LIGHT) * self.slowness[profile as usize]
-    }
-}
-
 impl Machines {
     pub fn new() -> Self {
         let (machines, racks, running, ending_together) = Default::default();
@@ -83,10 +61,9 @@ impl Machines {
 
     /// For the node that has just become the cell's last.
     pub fn add(&mut self, spec: &NodeSpec) {
-        let (racks, Speeds { cpu, disk, network }) = (self.racks.len() as Rack, spec.speeds);
+        let racks = self.racks.len() as Rack;
         let rack = *self.racks.entry(spec.rack.clone()).or_insert(racks);
-        self.machines
-            .push(Machine { slowness: [cpu, disk, network].map(|speed| 1.0 / speed.as_f64()), rack });
+        self.machines.push(Machine { speeds: spec.speeds, rack });
     }
 
     pub fn rack(&self, node: NodeId) -> Rack {
@@ -112,7 +89,7 @@ impl Machines {
     /// Follow any number of these with [`Machines::note_ends`].
     #[inline]
     pub fn start(&mut self, attempt: AttemptId, node: NodeId, task: Task, now: Time) {
-        let slowness = self.machines[node.index()].slowness_for(task.profile);
+        let slowness = self.machines[node.index()].speeds.slowness(task.profile);
         let at_speed = |duration: Span| if slowness == 1.0 { duration } else { duration.times(slowness) };
         let finishes = task.duration.map_or(Time::NEVER, |duration| now + at_speed(duration) + task.transfer);
         let times_out = task.time_limit.map_or(Time::NEVER, |limit| now + limit);
@@ -172,15 +149,15 @@ impl Machines {
     /// What is left of each task on the node takes so much longer, or shorter.
     pub fn set_speed(&mut self, node: NodeId, speed: Milli, cell: &Cell) {
         let machine = &mut self.machines[node.index()];
-        let before = Machine { ..*machine };
-        machine.slowness[0] = 1.0 / speed.as_f64();
-        let has_changed = machine.slowness != before.slowness;
+        let before = machine.speeds;
+        machine.speeds.cpu = speed;
+        let has_changed = machine.speeds != before;
         self.has_exceptions |= has_changed;
         for attempt in cell.state().attempts_on(node).filter(|_| has_changed) {
             let running = self.running[attempt.id.slot()];
             if running.finishes != Time::NEVER {
-                let ratio = self.machines[node.index()].slowness_for(running.profile)
-                    / before.slowness_for(running.profile);
+                let ratio = self.machines[node.index()].speeds.slowness(running.profile)
+                    / before.slowness(running.profile);
                 self.set(Running {
                     finishes: cell.now() + (running.finishes - cell.now()).times(ratio),
                     ..running

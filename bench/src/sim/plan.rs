@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ohm_cellstate::{
-    Amounts, Detection, Invalid, JobSpec, Layout, Milli, Name, NodeSpec, QueueSpec, Resource, SchedulerId,
-    Span, did_you_mean, require,
+    Amounts, Detection, Invalid, JobSpec, Layout, Milli, Name, NodeSpec, QueueId, QueueSpec, Resource,
+    SchedulerId, Span, did_you_mean, require,
 };
 use ohm_schedulers::{Lineup, RoundLimit, SchedulerSpec};
 use rustc_hash::FxHashSet;
@@ -12,7 +12,7 @@ use rustc_hash::FxHashSet;
 use super::ThinkSource;
 use crate::scenario::{Action, Architecture, Event, Scenario};
 use crate::trace::{Remarks, ThinkTime, Trace};
-use crate::work::{Arrival, Inputs, JobKey};
+use crate::work::{Arrival, JobKey};
 
 /// The label that says whose a node is, where the cell is partitioned.
 pub(super) const PARTITION: &str = "ohm-partition";
@@ -31,6 +31,7 @@ pub struct Plan<'a> {
     pub(super) events: Vec<Event>,
     /// Where jobs go that name no queue, or in a trace one that is not here.
     pub(super) usual_queue: Option<Name>,
+    pub(super) usual_user: Name,
     pub(super) adjusted: Remarks,
 }
 
@@ -57,6 +58,7 @@ impl<'a> Plan<'a> {
             nodes,
             events,
             usual_queue,
+            usual_user: "user".into(),
         };
         plan.check_queues()?;
         plan.check_node_names()?;
@@ -66,6 +68,11 @@ impl<'a> Plan<'a> {
         Ok(plan)
     }
 
+    /// The queue that a mapping gives the job.
+    pub(super) fn mapped(&self, job: &Arrival) -> Option<QueueId> {
+        self.layout.mapped(job.user.as_ref().unwrap_or(&self.usual_user), job.queue.is_some())
+    }
+
     fn check_queues(&self) -> Result<(), Invalid> {
         let Self { scenario, layout, .. } = self;
         let check = |queue: Option<&Name>| {
@@ -73,13 +80,14 @@ impl<'a> Plan<'a> {
                 .leaf(queue.or(self.usual_queue.as_ref()).map_or(JobSpec::DEFAULT_QUEUE, |name| name))
                 .map(drop)
         };
+        let check_job =
+            |job: &Arrival| self.mapped(job).map_or_else(|| check(job.queue.as_ref()), |_| Ok(()));
         for job in &scenario.jobs {
             let place = format!("job {:?}", job.name.as_deref().unwrap_or_default());
-            check(job.queue.as_ref()).map_err(|fault| fault.within(place))?;
+            check_job(job).map_err(|fault| fault.within(place))?;
         }
         for (at, workload) in scenario.workloads.iter().enumerate() {
-            check(workload.template.queue.as_ref())
-                .map_err(|fault| fault.within(format_args!("workload[{at}]")))?;
+            check_job(&workload.template).map_err(|fault| fault.within(format_args!("workload[{at}]")))?;
         }
         let dealt = &scenario.shaping.queues;
         dealt.iter().try_for_each(|queue| check(Some(queue))).map_err(|fault| fault.within("trace"))?;
@@ -105,11 +113,8 @@ impl<'a> Plan<'a> {
         }
         for job in &self.scenario.jobs {
             let place = || format!("job {:?}, inputs", job.name.as_deref().unwrap_or_default());
-            for (_, work) in &job.stages {
-                if let Inputs::Listed(inputs) = &work.inputs {
-                    inputs.iter().flat_map(|input| &input.nodes).try_for_each(|name| check(&place, name))?;
-                }
-            }
+            let inputs = job.stages.iter().filter_map(|(spec, _)| spec.inputs.as_deref()).flatten();
+            inputs.flat_map(|input| &input.nodes).try_for_each(|name| check(&place, name))?;
         }
         Ok(())
     }
@@ -203,10 +208,10 @@ fn with_named_queues(scenario: &Scenario, trace: Option<&Trace>) -> Result<Lineu
         return Ok(lineup.clone());
     }
     let mut names: BTreeSet<_> = named_queues(scenario, trace).flatten().collect();
-    lineup.queues().iter().for_each(|queue| _ = names.remove(&queue.name));
-    let added = names.into_iter().map(|name| QueueSpec::named(name));
-    Lineup::new(Vec::new(), lineup.queues().iter().cloned().chain(added).collect())?
-        .with_schedulers(lineup.schedulers().to_vec())
+    lineup.sharing().queues.iter().for_each(|queue| _ = names.remove(&queue.name));
+    let mut sharing = lineup.sharing().clone();
+    sharing.queues.extend(names.into_iter().map(|name| QueueSpec::named(name)));
+    Lineup::new(Vec::new(), sharing)?.with_schedulers(lineup.schedulers().to_vec())
 }
 
 fn think_times(

@@ -23,6 +23,8 @@ pub struct RunResult {
     pub makespan_s: f64,
     pub mean_flow_s: Option<f64>,
     pub mean_bounded_slowdown: Option<f64>,
+    /// Jain's index of 1 ÷ each job's slowdown.
+    pub fairness: Option<f64>,
     pub cpu_utilization: f64,
     pub memory_utilization: Option<f64>,
     pub gpu_utilization: Option<f64>,
@@ -41,6 +43,12 @@ pub struct RunResult {
     pub stuck: Vec<Stuck>,
     #[serde(skip)]
     pub timeline: Vec<Use>,
+}
+
+impl RunResult {
+    pub fn late_fraction(&self) -> Option<f64> {
+        (self.deadlines > 0).then(|| self.deadlines_missed as f64 / self.deadlines as f64)
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]

@@ -74,6 +74,8 @@ pub(super) struct Tally {
     last_finish: Time,
     flow: Mean,
     slowdown: Mean,
+    /// Of 1 ÷ slowdown, and of its square.
+    pace: [Mean; 2],
     local_reads: Mean,
     schedulers: Vec<BySchedulers>,
     queues: Vec<Option<ByQueue>>,
@@ -97,6 +99,7 @@ impl Tally {
             last_finish: Time::default(),
             flow: Mean::default(),
             slowdown: Mean::default(),
+            pace: Default::default(),
             local_reads: Mean::default(),
             schedulers: vec![BySchedulers::default(); plan.think_times.len()],
             queues: (0..plan.layout.queue_slots()).map(|_| None).collect(),
@@ -173,7 +176,10 @@ impl Tally {
             self.succeeded += 1;
             self.flow.add(flow);
             self.queue(job.queue).flow.add(flow);
-            self.slowdown.add((flow / job.critical_path.max(SLOWDOWN_BOUND).as_secs_f64()).max(1.0));
+            let slowdown = (flow / job.critical_path.max(SLOWDOWN_BOUND).as_secs_f64()).max(1.0);
+            self.slowdown.add(slowdown);
+            self.pace[0].add(1.0 / slowdown);
+            self.pace[1].add(1.0 / (slowdown * slowdown));
         }
     }
 
@@ -245,6 +251,10 @@ impl Tally {
             makespan_s: (self.last_finish - self.first_arrival.unwrap_or_default()).as_secs_f64().max(0.0),
             mean_flow_s: self.flow.value(),
             mean_bounded_slowdown: self.slowdown.value(),
+            fairness: self.pace[0]
+                .value()
+                .zip(self.pace[1].value())
+                .map(|(mean, squares)| mean * mean / squares),
             cpu_utilization: cpu_utilization.unwrap_or(0.0),
             memory_utilization,
             gpu_utilization,

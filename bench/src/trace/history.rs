@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use ohm_cellstate::{
-    After, Count, Job, JobId, JobRequest, Name, OneOf, Queue, Resource, Span, Stage, Text, require,
+    After, Count, Input, Job, JobId, JobRequest, Name, OneOf, Queue, Resource, Span, Stage, Text, require,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -46,7 +46,15 @@ impl Record {
         let stage = |(stage, durations): (&Stage, Vec<Span>)| {
             let parents = stage.spec.after.iter().filter(|parent| has_run[parent.index()]);
             let after = parents.map(|parent| After::Name(job.stage(*parent).spec.name.to_string())).collect();
-            JobRequest { after: Some(after), durations: Some(durations), ..stage_keys(stage, queue) }
+            // Inputs that no longer match the tasks, or the parents, would be refused.
+            let still_fits = |inputs: &&[Input]| match inputs {
+                [only] => {
+                    !only.nodes.is_empty() || stage.spec.after.iter().any(|parent| has_run[parent.index()])
+                }
+                each => each.len() == durations.len(),
+            };
+            let inputs = stage.spec.inputs.as_deref().filter(still_fits).map(Vec::from);
+            JobRequest { after: Some(after), inputs, durations: Some(durations), ..stage_keys(stage, queue) }
         };
         let stages = job.stages.iter().zip(durations).filter(|(_, durations)| !durations.is_empty());
         let keys = JobRequest {
@@ -55,6 +63,7 @@ impl Record {
             user: Some(Text(job.owner.to_string())),
             queue: Some(queue.name.to_string()),
             priority: Some(job.priority),
+            deadline: job.deadline.map(|deadline| deadline - job.submitted),
             gang: Some(job.gang),
             after: Some(job.after.iter().copied().map(After::Id).collect()),
             stage: Some(stages.map(stage).collect()),
@@ -102,6 +111,7 @@ fn stage_keys(stage: &Stage, queue: &Queue) -> JobRequest {
         max_per_node: shape.max_per_node,
         // A service's runs are added up, and its limit is on each of them.
         time_limit: rules.time_limit.filter(|limit| !rules.is_service() && Some(*limit) != queue.max_time),
+        profile: rules.profile,
         estimate: rules.estimate,
         speculate: rules.speculate.then_some(true),
         preemptible: (!rules.preemptible).then_some(false),

@@ -1,12 +1,12 @@
 //! SWIM's samples of Facebook's MapReduce jobs. They give only bytes, so tasks and durations come from a model.
 
 use anyhow::Result;
-use ohm_cellstate::{Bytes, Span, StageIndex, StageSpec};
+use ohm_cellstate::{Bytes, Input, Span, StageIndex, StageSpec};
 
 use super::Loader;
 use super::source::Source;
 use super::table::{Columns, Header};
-use crate::work::{Arrival, Durations, Inputs, Work, one_cpu};
+use crate::work::{Arrival, Durations, Work, one_cpu};
 
 const COLUMNS: Columns = Columns {
     names: &[
@@ -25,14 +25,13 @@ const MAP: (u64, Span) = (128 << 20, Span::from_secs(20));
 const REDUCE: (u64, Span) = (1 << 30, Span::from_secs(60));
 
 pub(super) fn read(source: &mut Source, loader: &mut Loader) -> Result<()> {
-    let stage = |name: &str, bytes: u64, (per_task, duration), inputs: fn(Bytes) -> Inputs| {
+    let stage = |name: &str, bytes: u64, (per_task, duration)| {
         let tasks = bytes.div_ceil(per_task).max(1);
         let spec = StageSpec {
             name: name.into(),
             ..StageSpec::new(tasks.try_into().unwrap_or(u32::MAX), one_cpu())
         };
-        let inputs = inputs(Bytes((bytes / tasks) as i64));
-        (spec, Work { inputs, ..Durations::Same(duration).into() })
+        (spec, Work::from(Durations::Same(duration)), Bytes((bytes / tasks) as i64))
     };
     COLUMNS.read(source, |row| {
         if ["total", "totals", "sum"].contains(&row.text(0).to_lowercase().trim_end_matches(':')) {
@@ -40,11 +39,13 @@ pub(super) fn read(source: &mut Source, loader: &mut Loader) -> Result<()> {
         }
         let (at, _gap) = (row.time(1)?, row.span(2)?);
         let (input, shuffle, _output) = (row.whole(3)?, row.whole(4)?, row.whole::<u64>(5)?);
-        let (maps, work) = stage("map", input, MAP, Inputs::Unplaced);
+        let (maps, work, size) = stage("map", input, MAP);
+        let work = Work { unplaced_input: Some(size), ..work };
         let mut job = Arrival { name: Some(row.text(0).into()), ..Arrival::new(at, maps, work) };
         if shuffle > 0 {
-            let (reduces, work) = stage("reduce", shuffle, REDUCE, Inputs::Shuffled);
-            job.stages.push((StageSpec { after: vec![StageIndex(0)], ..reduces }, work));
+            let (reduces, work, size) = stage("reduce", shuffle, REDUCE);
+            let inputs = Some([Input { size, nodes: Vec::new() }].into());
+            job.stages.push((StageSpec { after: vec![StageIndex(0)], inputs, ..reduces }, work));
         }
         loader.job(job, row.place)
     })

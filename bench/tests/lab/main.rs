@@ -3,6 +3,7 @@
 mod architectures;
 mod formats;
 mod harness;
+mod locality;
 mod omega;
 mod real_data;
 mod reports;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use ohm_bench::sim::Observers;
 use ohm_bench::trace::Trace;
-use ohm_bench::work::{Arrival, Inputs};
+use ohm_bench::work::Arrival;
 use ohm_cellstate::{Amounts, TaskIndex};
 
 use crate::harness::*;
@@ -99,7 +99,7 @@ fn eagle_and_swim() {
         let jobs = jobs(&trace(&[&format!("swim/FB-{year}_samples_24_times_1hr_0.tsv")]));
         assert_eq!([jobs.len(), jobs.iter().filter(|job| job.stages.len() == 1).count()], expected);
         let bytes = jobs.iter().map(|job| match &job.stages[0] {
-            (spec, work) if let Inputs::Unplaced(each) = work.inputs => f64::from(spec.count) * each.0 as f64,
+            (spec, work) if let Some(each) = work.unplaced_input => f64::from(spec.count) * each.0 as f64,
             _ => 0.0,
         });
         assert_near(bytes.sum(), input, 1e-8);
@@ -179,4 +179,29 @@ fn the_standard_workloads_run_to_their_end() {
         let result = plan(scenario, "", Some(&trace)).unwrap().run(1, Observers::default()).unwrap();
         assert_eq!((result.jobs, result.jobs_succeeded), (jobs, jobs));
     }
+}
+
+fn under_policy(scenario: &str, trace: &Trace, policy: &str) -> ohm_bench::sim::RunResult {
+    let settings = format!("scheduler.name=s scheduler.queues=['default'] scheduler.policy={policy}");
+    plan(scenario, &settings, Some(trace)).unwrap().run(1, Observers::default()).unwrap()
+}
+
+#[test]
+#[ignore = "needs the traces under OHM_TEST_DATA"]
+fn on_mixed_weighted_is_quickest_and_misses_the_fewest_deadlines() {
+    let (scenario, trace) =
+        (include_str!("../../../examples/scenarios/mixed.toml"), trace(&["eagle/YH1_sub.tr.gz"]));
+    let [fifo, fair, weighted] =
+        ["fifo", "fair", "weighted"].map(|policy| under_policy(scenario, &trace, policy));
+    let [fifo_flow, fair_flow, flow] = [&fifo, &fair, &weighted].map(|run| run.mean_flow_s.unwrap());
+    assert!(4.0 * flow <= fifo_flow && flow < fair_flow, "{flow} beside {fifo_flow} and {fair_flow}");
+    assert!(2 * weighted.deadlines_missed <= fifo.deadlines_missed.min(fair.deadlines_missed));
+}
+
+#[test]
+#[ignore = "needs the traces under OHM_TEST_DATA"]
+fn on_locality_fair_runs_nearly_all_maps_by_their_input() {
+    let trace = trace(&["swim/FB-2009_samples_24_times_1hr_0.tsv"]);
+    let result = under_policy(include_str!("../../../examples/scenarios/locality.toml"), &trace, "fair");
+    assert!(result.local_input_fraction >= Some(0.95), "{:?}", result.local_input_fraction);
 }

@@ -72,3 +72,15 @@ fn a_page_stands_alone_and_keeps_text_as_text() {
         assert_eq!(["<script", "http", "NaN", "inf"].into_iter().find(|text| page.contains(text)), None);
     }
 }
+
+#[test]
+fn the_test_of_speed_keeps_its_cell_full_under_every_policy() {
+    use ohm_bench::backlog::{Size, run};
+    let size = Size { queues: 50, nodes: 100, waiting_jobs: 1000, largest_job: 5, ends_per_round: 16 };
+    for policy in ohm_schedulers::PolicyName::all() {
+        assert!(
+            run(policy, size, std::time::Duration::from_millis(20)).unwrap().cpu_utilization > 0.85,
+            "{policy}"
+        );
+    }
+}

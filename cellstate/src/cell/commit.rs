@@ -2,10 +2,11 @@
 
 use super::{Cell, NodeVersion};
 use crate::limits::MAX_FALLBACKS;
+use crate::state::WARMED_AT_ONCE;
 use crate::{
     Ask, Attempt, AttemptId, Change, Charge, Claim, CommitMode, Detection, Job, Loss, NodeId, Pick,
-    Placement, Proposal, Receipt, Refusal, SchedulerId, Start, TaskIndex, Transaction, TransactionResult,
-    Verdict, Version,
+    Placement, Proposal, Receipt, Refusal, SchedulerId, StageId, StageIndex, Start, TaskIndex, Transaction,
+    TransactionResult, Verdict, Version,
 };
 
 /// What is read for more would have left the cache again before it was used.
@@ -42,6 +43,14 @@ impl Cell {
         claims
             .take(if self.state.is_large() { WARMED_CLAIMS } else { 0 })
             .for_each(|claim| self.state.warm_node(claim.node));
+        if self.state.is_large() {
+            for transactions in
+                proposal.transactions.chunks(WARMED_AT_ONCE).take(WARMED_CLAIMS / WARMED_AT_ONCE)
+            {
+                self.state
+                    .warm(transactions.iter().map(|made| StageId { job: made.job, stage: StageIndex(0) }));
+            }
+        }
         proposal.released.iter().for_each(|stage| self.give_up_hold(*stage, proposal.by));
         let commit_one =
             |transaction| self.commit_one(Trial { proposal, began, transaction, reserved: None, placed: 0 });
@@ -277,7 +286,7 @@ impl Cell {
             self.emit(Change::Twinned { original, backup: placement.attempt });
         }
         if !self.hold_terms.is_empty() {
-            self.release_hold(grant.ask.stage);
+            self.use_hold(grant.ask.stage, grant.charge.node);
         }
         self.paces.note_fresh_room(grant.ask.stage, grant.charge.node, self.state.time);
     }

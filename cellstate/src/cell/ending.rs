@@ -3,11 +3,11 @@
 use smallvec::SmallVec;
 
 use super::{Cell, Timer};
-use crate::limits::MAX_LOSSES;
+use crate::limits::{MAX_LOSSES, MAX_SPAN};
 use crate::state::WARMED_AT_ONCE;
 use crate::{
-    Attempt, AttemptId, Change, Ending, Exit, Fate, Job, JobId, Outcome, Report, Span, StopReason, TaskId,
-    TaskPhase, Usage,
+    Attempt, AttemptId, Change, Ending, Exit, Fate, Job, JobId, Outcome, Recurrence, Report, Span,
+    StopReason, TaskId, TaskPhase, Usage,
 };
 
 /// A service that ran this long was healthy, and its backoff starts again from the shortest.
@@ -15,6 +15,9 @@ const HEALTHY_RUN: Span = Span::from_secs(60);
 
 /// How long a node that could not start a task takes no work. Empty as it is, it would attract it all.
 const AFTER_FAULT: Span = Span::from_secs(30);
+
+const ALWAYS_TIMED: u32 = 8;
+const TIMED_ONE_IN: u32 = 16;
 
 impl Cell {
     /// Calls `end` for each of many results, which is much quicker in a large cell than ending them one by one.
@@ -107,6 +110,7 @@ impl Cell {
         let fate = self.fate(job, attempt, outcome, twin.is_some());
         let (account, gang, stage) = (job.account, job.gang, job.stage(task.stage));
         let (failed_on, may_be_last) = (stage.record(task.index).failed_on, stage.live.len() == 1);
+        let timed = if fate == Fate::Succeeded { self.timed(job, attempt, &report) } else { None };
         let is_nodes_fault = matches!(report.exit, Exit::NodeFault(_));
         let is_plain = report.exit == Exit::SUCCESS && report.usage == Usage::default();
         let report = (!is_plain).then(|| Box::new(report));
@@ -124,6 +128,7 @@ impl Cell {
         }));
         match fate {
             Fate::Succeeded => {
+                timed.into_iter().for_each(|timed| self.emit(timed));
                 if let Some(twin) = twin {
                     self.stop(twin, StopReason::Superseded);
                 }
@@ -144,6 +149,33 @@ impl Cell {
         if may_be_last {
             self.review(task.job);
         }
+    }
+
+    /// What is to be learnt from a success, if anything still to run could use it. A long stage gives only samples.
+    #[inline]
+    fn timed(&self, job: &Job, attempt: &Attempt, report: &Report) -> Option<Change> {
+        let stage = job.stage(attempt.task.stage);
+        let is_sampled = stage.succeeded < ALWAYS_TIMED || stage.succeeded.is_multiple_of(TIMED_ONE_IN);
+        let is_of_use = job.name.is_some() || !stage.waiting.is_empty();
+        if !is_of_use
+            || !is_sampled && stage.timing.is_some()
+            || stage.spec.rules.estimate.is_some()
+            || job.gang && stage.running > 1
+        {
+            return None;
+        }
+        // The agent's own measure leaves out the trips to and from the server.
+        let took = Some(report.usage.run_time)
+            .filter(|time| *time > Span::ZERO)
+            .unwrap_or(self.now() - attempt.since);
+        let slowness =
+            self.state.room.node(attempt.charge.node).spec.speeds.slowness(stage.spec.rules.profile);
+        let recurrence = Recurrence::of(job, attempt.task.stage);
+        Some(Change::Timed {
+            stage: attempt.task.stage_id(),
+            recurrence,
+            took: took.times(1.0 / slowness).min(MAX_SPAN),
+        })
     }
 
     #[inline]

@@ -1,12 +1,14 @@
 //! Grants, re-plans and ends holds. Preemption is a hold that comes with evictions.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::Cell;
+use super::evictions::Case;
 use crate::limits::{HOLD_LIFETIME, MAX_HOLDS};
 use crate::room::Need;
+use crate::state::WARMED_AT_ONCE;
 use crate::{
-    Amounts, Attempt, AttemptId, Change, Hold, HoldRequest, Job, JobId, NodeId, QueueId, Refusal, Span,
+    Amounts, Attempt, AttemptId, Change, Evictions, Hold, HoldRequest, Job, JobId, NodeId, Refusal, Span,
     StageId, StopReason, ThreadId, Time,
 };
 
@@ -19,9 +21,12 @@ pub(super) struct Terms {
     by: ThreadId,
     /// Sorted.
     nodes: Vec<NodeId>,
-    preempts: bool,
+    /// It preempts if it has had any.
+    pub victims: BTreeSet<AttemptId>,
+    /// If the cell chose those, how many tasks they make room for on each node.
+    promises: BTreeMap<NodeId, u32>,
     lapses: Time,
-    /// How often room has been freed on its nodes since it was planned.
+    /// How often room on its nodes has been freed, or used by the holder, since it was planned.
     frees: usize,
 }
 
@@ -41,128 +46,96 @@ impl Cell {
         } else if job.ready_tasks(stage.stage) == 0 {
             return Err(Refusal::TaskGone);
         }
-        let renewed = self.hold_terms.iter().find(|terms| terms.stage == stage);
-        if renewed.is_none() && self.hold_terms.len() >= MAX_HOLDS {
-            return Err(Refusal::Unholdable);
+        let (lapses, earlier) =
+            (self.now() + HOLD_LIFETIME, self.hold_terms.iter().position(|terms| terms.stage == stage));
+        let is_at_most = self.hold_terms.len() >= MAX_HOLDS;
+        match earlier.map(|at| &mut self.hold_terms[at]) {
+            // Evictions that are under way count towards its need. Once they are over, it has had its chance.
+            Some(terms) if !terms.victims.is_empty() => {
+                if terms.victims.iter().any(|victim| self.state.attempt(*victim).is_some()) {
+                    terms.lapses = lapses;
+                }
+                let is_named = matches!(request.evictions, Evictions::Named(_));
+                return if is_named { Err(Refusal::PointlessEviction) } else { Ok(()) };
+            }
+            None if is_at_most => return Err(Refusal::Unholdable),
+            _ => {}
         }
         let nodes = BTreeSet::from_iter(request.nodes.iter().copied()).into_iter().collect();
-        let preempts = !request.evictions.is_empty() || renewed.is_some_and(|terms| terms.preempts);
-        let terms = Terms { stage, by, nodes, preempts, lapses: self.now() + HOLD_LIFETIME, frees: 0 };
-
-        let victims = self.check_victims(job, stage, &request.evictions)?;
-        let hold = self.plan(&terms, &victims).ok_or(Refusal::Unholdable)?;
-        if !victims.is_empty() {
-            let would_start =
-                |hold: &Hold, victims| hold.start <= self.now() && self.has_headroom(hold, victims);
-            let none = BTreeSet::new();
-            if !would_start(&hold, &victims)
-                || self.plan(&terms, &none).is_some_and(|hold| would_start(&hold, &none))
-            {
-                return Err(Refusal::PointlessEviction);
-            }
-        }
-        victims.into_iter().for_each(|victim| self.stop(victim, StopReason::Evicted));
+        let (victims, promises) = Default::default();
+        let mut terms = Terms { stage, by, nodes, victims, promises, lapses, frees: 0 };
+        self.add_victims(&mut terms, &request.evictions)?;
+        let refusal = if terms.victims.is_empty() { Refusal::Unholdable } else { Refusal::PointlessEviction };
+        let hold = self.plan(&terms).ok_or(refusal)?;
+        terms.victims.iter().for_each(|victim| self.stop(*victim, StopReason::Evicted));
         self.hold_terms.retain(|other| other.stage != stage);
         self.hold_terms.push(terms);
         self.publish_hold(hold);
         Ok(())
     }
 
-    /// The victims, with the rest of their gangs, if the job may evict them all.
-    fn check_victims(
-        &self,
-        job: &Job,
-        stage: StageId,
-        named: &[AttemptId],
-    ) -> Result<BTreeSet<AttemptId>, Refusal> {
-        let mut victims = BTreeSet::new();
-        for id in named {
-            let attempt =
-                self.state.attempt(*id).filter(|attempt| !attempt.is_queued).ok_or(Refusal::NotEvictable)?;
-            let owner = self.job(attempt.task.job);
-            if victims.insert(*id) && owner.gang {
-                victims.extend(
-                    owner.stage_ids().flat_map(|stage| self.state.attempts_of(stage)).map(|member| member.id),
-                );
+    fn add_victims(&mut self, terms: &mut Terms, evictions: &Evictions) -> Result<(), Refusal> {
+        if *evictions != Evictions::None {
+            self.update_survey();
+        }
+        let job = self.job(terms.stage.job);
+        match evictions {
+            Evictions::None => {}
+            Evictions::Named(named) => {
+                let mut case = Case::new(self, job, terms.stage.stage, &self.survey.dues);
+                let was_limited = case.take_named(named, tasks_to_hold(job, terms.stage).into())?;
+                if !was_limited && self.plan(terms).is_some_and(|hold| hold.start <= self.now()) {
+                    return Err(Refusal::PointlessEviction);
+                }
+                terms.victims = case.victims;
+            }
+            Evictions::Fewest => {
+                (terms.victims, terms.promises) = self.choose_victims(job, terms.stage.stage)?;
+                terms.nodes = terms.promises.keys().copied().collect();
             }
         }
-        let ledger = &self.state.room.ledger;
-        let mut judged = BTreeSet::new();
-        for victim in
-            victims.iter().filter_map(|id| self.state.attempt(*id)).filter(|victim| !victim.is_backup)
-        {
-            let owner = self.job(victim.task.job);
-            let may_evict = ledger.layout().queue(job.queue).preempt
-                && owner.stage(victim.task.stage).spec.rules.preemptible
-                && match owner.queue == job.queue {
-                    true => owner.priority < job.priority,
-                    false => {
-                        !judged.insert(owner.queue) || self.would_stay_ahead(owner, job, stage, &victims)
-                    }
-                };
-            if !may_evict {
-                return Err(Refusal::NotEvictable);
-            }
-        }
-        Ok(victims)
+        Ok(())
     }
 
-    /// Judged on the shares as they would be after the move, so the victim can never evict back.
-    fn would_stay_ahead(
-        &self,
-        victim: &Job,
-        job: &Job,
-        stage: StageId,
-        victims: &BTreeSet<AttemptId>,
-    ) -> bool {
-        let ledger = &self.state.room.ledger;
-        let (theirs, ours) = ledger.rivals(victim.queue, job.queue);
-        let (mut left, mut gained) = (ledger.used(theirs).clone(), ledger.used(ours).clone());
-        gained.add(&job.stage(stage.stage).spec.shape.demand, tasks_to_hold(job, stage).into());
-        left.add(&self.leaving(theirs, victims), -1);
-        ledger.standing_with(theirs, &left) >= ledger.standing_with(ours, &gained)
-    }
-
-    /// What the victims take with them out of a queue and its descendants.
-    fn leaving(&self, queue: QueueId, victims: &BTreeSet<AttemptId>) -> Amounts {
+    /// The room on a node that evictions have been made for, on behalf of other jobs than this one.
+    pub(super) fn promised(&self, node: NodeId, except: JobId) -> Amounts {
         let mut total = Amounts::default();
-        for victim in victims.iter().filter_map(|id| self.state.attempt(*id)) {
-            if self.state.layout().ancestry(self.job(victim.task.job).queue).any(|(above, _)| above == queue)
-            {
-                total.add(&self.state.room.shape(victim.charge.shape).demand, 1);
+        for terms in self.hold_terms.iter().filter(|terms| terms.stage.job != except) {
+            if let Some((tasks, stage)) = terms.promises.get(&node).zip(self.state.stage(terms.stage)) {
+                total.add(&stage.spec.shape.demand, (*tasks).into());
             }
         }
         total
     }
 
-    /// Whether the holder would be within its limits once the victims, and those already stopping, have gone.
-    fn has_headroom(&self, hold: &Hold, victims: &BTreeSet<AttemptId>) -> bool {
-        let mut ledger = self.state.room.ledger.clone();
-        let stopping = hold
-            .nodes()
-            .flat_map(|node| self.state.attempts_on(node))
-            .filter(|attempt| attempt.stop.is_some());
-        let leaving: BTreeSet<_> =
-            stopping.map(|attempt| attempt.id).chain(victims.iter().copied()).collect();
-        for attempt in
-            leaving.iter().filter_map(|id| self.state.attempt(*id)).filter(|attempt| !attempt.is_queued)
-        {
-            ledger.charge(
-                self.job(attempt.task.job).account,
-                &self.state.room.shape(attempt.charge.shape).demand,
-                -1,
-            );
+    /// A task of the stage has started, which ends its hold unless that is for more.
+    pub(super) fn use_hold(&mut self, stage: StageId, node: NodeId) {
+        let Some(terms) = self.hold_terms.iter_mut().find(|terms| terms.stage == stage) else { return };
+        let used = Some(node).filter(|node| terms.promises.contains_key(node));
+        if let Some(used) = used.or(terms.promises.keys().next().copied()) {
+            terms.promises.entry(used).and_modify(|tasks| *tasks -= 1);
+            terms.promises.retain(|_, tasks| *tasks > 0);
+            terms.frees += 1;
         }
-        ledger.within_limits(hold.account, &hold.total()).is_ok()
+        if terms.promises.is_empty() {
+            self.release_hold(stage);
+        }
     }
 
-    fn plan(&self, terms: &Terms, victims: &BTreeSet<AttemptId>) -> Option<Hold> {
+    /// None if the nodes will never have the room or, with victims, will not have it as soon as those have gone.
+    fn plan(&self, terms: &Terms) -> Option<Hold> {
         let (room, job) = (&self.state.room, self.state.job(terms.stage.job)?);
-        let (stage, tasks) = (job.stage(terms.stage.stage), tasks_to_hold(job, terms.stage));
+        let (stage, preempts) = (job.stage(terms.stage.stage), !terms.victims.is_empty());
+        let promised = terms.promises.values().sum::<u32>().min(job.ready_tasks(terms.stage.stage));
+        let tasks = tasks_to_hold(job, terms.stage).max(promised);
         if tasks == 0
             || room
                 .ledger
-                .ever_within_limits(job.account, &stage.spec.shape.demand.times(tasks.into()))
+                .ever_within_limits(
+                    job.account,
+                    &stage.spec.shape.demand.times(tasks.into()),
+                    &stage.spec.shape.demand,
+                )
                 .is_err()
         {
             return None;
@@ -176,24 +149,27 @@ impl Cell {
         let nodes: Vec<_> = terms.nodes.iter().copied().filter(is_usable).collect();
         let running =
             nodes.iter().flat_map(|node| self.state.attempts_on(*node)).filter(|attempt| !attempt.is_queued);
-        let end = |attempt: &Attempt| match attempt.stop.is_some() || victims.contains(&attempt.id) {
+        if self.state.is_large() && nodes.len() <= WARMED_AT_ONCE {
+            self.state.warm(running.clone().map(|attempt| attempt.task.stage_id()));
+        }
+        let end = |attempt: &Attempt| match attempt.stop.is_some() || terms.victims.contains(&attempt.id) {
             true => Some((self.now(), attempt.charge)),
             false => Some((self.expected_end(attempt)?, attempt.charge)),
         };
-        let need = Need {
-            stage: terms.stage,
-            shape: stage.shape,
-            account: job.account,
-            tasks,
-            preempts: terms.preempts,
-        };
-        room.plan_hold(&need, &nodes, running.filter_map(end), self.now())
+        let need = Need { stage: terms.stage, shape: stage.shape, account: job.account, tasks, preempts };
+        let promised = |node| if preempts { self.promised(node, job.id) } else { Amounts::default() };
+        let hold = room.plan_hold(&need, &nodes, running.filter_map(end), promised, self.now());
+        hold.filter(|hold| !preempts || hold.start <= self.now())
     }
 
     /// An attempt that outlives its estimate is given twice as long, up to its limit.
     pub fn expected_end(&self, attempt: &Attempt) -> Option<Time> {
-        let rules = &self.job(attempt.task.job).stage(attempt.task.stage).spec.rules;
-        let mut duration = rules.expected_duration()?.max(Span(1));
+        let job = self.job(attempt.task.job);
+        let rules = &job.stage(attempt.task.stage).spec.rules;
+        let slowness = || self.state.room.node(attempt.charge.node).spec.speeds.slowness(rules.profile);
+        let known =
+            self.state.known_timing(job, attempt.task.stage).map(|timing| timing.mean.times(slowness()));
+        let mut duration = known.or(rules.expected_duration())?.max(Span(1));
         while attempt.since + duration < self.now() {
             duration = duration + duration;
         }
@@ -216,13 +192,14 @@ impl Cell {
             let attempts = || terms.nodes.iter().map(|node| state.attempts_on(*node).len()).sum::<usize>();
             if state.room.hold(terms.stage).is_none_or(Hold::is_broken)
                 || state.jobs[&terms.stage.job].ready_tasks(terms.stage.stage) == 0
-                || frees > 0 && (terms.preempts || terms.frees * ATTEMPTS_PLANNED_PER_FREE >= attempts())
+                || !terms.victims.is_empty() && terms.frees > 0
+                || frees > 0 && terms.frees * ATTEMPTS_PLANNED_PER_FREE >= attempts()
             {
                 terms.frees = 0;
                 stale.push(at);
             }
         }
-        let plan = |at: usize| (self.hold_terms[at].stage, self.plan(&self.hold_terms[at], &BTreeSet::new()));
+        let plan = |at: usize| (self.hold_terms[at].stage, self.plan(&self.hold_terms[at]));
         for (stage, hold) in stale.into_iter().map(plan).collect::<Vec<_>>() {
             match hold {
                 Some(hold) => self.publish_hold(hold),
@@ -239,7 +216,10 @@ impl Cell {
 
     pub(super) fn release_hold(&mut self, stage: StageId) {
         if let Some(at) = self.hold_terms.iter().position(|terms| terms.stage == stage) {
-            self.hold_terms.remove(at);
+            // The others were planned around what it had been promised.
+            if !self.hold_terms.remove(at).victims.is_empty() {
+                self.hold_terms.iter_mut().for_each(|terms| terms.frees += 1);
+            }
             self.emit(Change::Held { stage, hold: None });
         }
     }

@@ -59,10 +59,15 @@ impl Cell {
     ) -> Result<Vec<JobId>, Rejected> {
         let (jobs, mut queues) = (specs.len(), Vec::with_capacity(specs.len()));
         for (position, spec) in specs.iter_mut().enumerate() {
-            let queue = self.admit_job(spec, archive);
-            queues.push(queue.map_err(|fault| JobSpec::locate(fault, spec.name.as_deref(), position, jobs))?);
+            let queue = self.admit_job(owner, spec, archive);
+            queues.push(queue.map_err(|rejected| match rejected {
+                Rejected::Invalid(fault) => {
+                    JobSpec::locate(fault, spec.name.as_deref(), position, jobs).into()
+                }
+                other => other,
+            })?);
         }
-        self.check_job_limits(&queues)?;
+        self.check_job_limits(owner, &queues)?;
 
         let first = self.state.issued.job + 1;
         let ids: Vec<_> = (first..).map(JobId).take(specs.len()).collect();
@@ -76,7 +81,7 @@ impl Cell {
                 let opened = (after.is_empty() && stage.after.is_empty()).then(|| self.now());
                 Stage::new(stage, Default::default(), opened)
             };
-            let job = Job {
+            let mut job = Job {
                 id,
                 name: spec.name,
                 owner: owner.clone(),
@@ -85,16 +90,21 @@ impl Cell {
                 priority: spec.priority,
                 gang: spec.gang,
                 submitted: self.now(),
+                deadline: spec.deadline.map(|span| self.now() + span),
                 awaited: after.iter().copied().collect(),
                 is_cancelled: false,
                 gang_failures: 0,
                 stages: spec.stages.into_iter().map(stage).collect(),
                 after,
             };
+            for parent in Vec::from_iter(job.stages.iter().flat_map(|stage| stage.spec.after.iter().copied()))
+            {
+                job.stages[parent.index()].output.get_or_insert_default();
+            }
             self.add_job(job);
         }
         for id in &ids {
-            if self.state.job(*id).is_some_and(|job| !job.awaited.is_empty()) {
+            if self.state.job(*id).is_some_and(|job| !job.is_under_way()) {
                 self.consult_parents(*id, archive);
             }
         }
@@ -102,9 +112,12 @@ impl Cell {
     }
 
     /// Checks a job against its queue, and fills in the queue's defaults.
-    fn admit_job(&self, spec: &mut JobSpec, archive: &Archive) -> Result<QueueId, Invalid> {
-        let id = self.state.layout().leaf(&spec.queue)?;
-        let queue = self.state.layout().queue(id);
+    fn admit_job(&self, owner: &Name, spec: &mut JobSpec, archive: &Archive) -> Result<QueueId, Rejected> {
+        let layout = self.state.layout();
+        let named = || layout.leaf(spec.queue.as_deref().unwrap_or(JobSpec::DEFAULT_QUEUE));
+        let id = layout.mapped(owner, spec.queue.is_some()).map_or_else(named, Ok)?;
+        layout.check_submitter(owner, id).map_err(Rejected::Forbidden)?;
+        let queue = layout.queue(id);
         require!(!queue.stopped, "queue", "{:?} is stopped, and takes no new jobs", queue.name);
         if let Some(max) = queue.max_priority {
             require!(spec.priority <= max, "priority", "queue {:?} allows at most {max}", queue.name);
@@ -118,7 +131,7 @@ impl Cell {
         Ok(id)
     }
 
-    fn check_job_limits(&self, leaves: &[QueueId]) -> Result<(), Rejected> {
+    fn check_job_limits(&self, owner: &Name, leaves: &[QueueId]) -> Result<(), Rejected> {
         let mut added = FxHashMap::<QueueId, u32>::default();
         for (id, queue) in leaves.iter().flat_map(|leaf| self.state.layout().ancestry(*leaf)) {
             let Some(max) = queue.max_jobs else { continue };
@@ -131,13 +144,31 @@ impl Cell {
                 )));
             }
         }
+        added.clear();
+        for (id, queue) in leaves.iter().map(|leaf| (*leaf, self.state.layout().queue(*leaf))) {
+            let Some(max) = queue.user_max_jobs else { continue };
+            let unfinished = added.entry(id).or_insert_with(|| {
+                self.account_ids
+                    .get(&(id, owner.clone()))
+                    .map_or(0, |account| self.user_job_counts[account.index()])
+            });
+            *unfinished += 1;
+            if *unfinished > max {
+                return Err(Rejected::Full(format!(
+                    "queue {:?} allows each user {max} unfinished jobs at once",
+                    queue.name
+                )));
+            }
+        }
         Ok(())
     }
 
-    /// Gives a job its account and its shapes, and puts it in the cell.
+    /// Gives a job its account and its shapes, and puts it in the cell. It may need a review before it can start.
     pub(super) fn add_job(&mut self, mut job: Job) {
         job.account = self.account(job.queue, &job.owner);
+        let is_gated = self.state.layout().gates(&job.owner, job.queue).next().is_some();
         for (id, stage) in job.stage_ids().zip(&mut job.stages) {
+            stage.opened.take_if(|_| is_gated);
             self.assign_shape(id, stage);
         }
         let id = job.id;

@@ -2,6 +2,7 @@
 
 mod commit;
 mod ending;
+mod evictions;
 mod holds;
 mod jobs;
 mod nodes;
@@ -10,6 +11,8 @@ mod retry;
 mod slots;
 mod standing;
 mod successors;
+mod turnstile;
+mod victims;
 
 use std::collections::BTreeSet;
 use std::mem::MaybeUninit;
@@ -20,9 +23,10 @@ use rustc_hash::FxHashMap;
 pub use self::jobs::Target;
 pub use self::retry::Archive;
 use crate::log::ChangeLog;
+use crate::room::Watch;
 use crate::{
-    Account, AccountId, Batch, Change, Fate, Invalid, Job, JobId, Name, NodeId, Presence, QueueId, QueueSpec,
-    Replica, SchedulerId, Scope, Seat, Shape, ShapeId, SpanRule, State, TaskId, Time, Version,
+    Account, AccountId, Batch, Change, Fate, Invalid, Job, JobId, Ledger, Name, NodeId, Presence, QueueId,
+    Replica, SchedulerId, Scope, Seat, Shape, ShapeId, Sharing, Span, SpanRule, State, TaskId, Time, Version,
 };
 
 /// Why an operation was not carried out. Nothing has changed.
@@ -32,6 +36,8 @@ pub enum Rejected {
     Invalid(#[from] Invalid),
     #[error("{0}")]
     NotFound(String),
+    #[error("{0}")]
+    Forbidden(String),
     /// It makes no sense in the present state.
     #[error("{0}")]
     Conflict(String),
@@ -96,11 +102,18 @@ pub struct Cell {
     slots: slots::Slots,
     /// Unfinished jobs by queue, each including its descendants.
     job_counts: Vec<u32>,
+    /// The same by account.
+    user_job_counts: Vec<u32>,
+    turnstiles: turnstile::Turnstiles,
     dependents: FxHashMap<JobId, BTreeSet<JobId>>,
     timers: BTreeSet<(Time, Timer)>,
     /// Nodes where room was freed since the last seal, while there are holds or standing claims.
     freed: Vec<NodeId>,
     hold_terms: Vec<holds::Terms>,
+    survey: victims::Survey,
+    /// When use was last added to the past.
+    sampled: Time,
+    watches: FxHashMap<NodeId, Watch>,
     standing: Vec<standing::List>,
     paces: successors::Paces,
     /// For each node, the jobs whose tasks failed there and then succeeded elsewhere.
@@ -129,6 +142,8 @@ impl Cell {
         for stage in cell.state.room.holds().iter().map(|hold| hold.stage).collect::<Vec<_>>() {
             cell.emit(Change::Held { stage, hold: None });
         }
+        cell.sampled = cell.now();
+        cell.recount_turnstiles();
         cell
     }
 
@@ -144,6 +159,7 @@ impl Cell {
             }
             self.timers.extend(node.status.set_aside_until.map(|until| (until, Timer::SetAside(id))));
         }
+        self.user_job_counts = vec![0; room.ledger.accounts().len()];
         let accounts = room.ledger.accounts().iter().zip((0..).map(AccountId));
         self.account_ids =
             accounts.map(|(account, id)| ((account.queue, account.user.clone()), id)).collect();
@@ -197,11 +213,26 @@ impl Cell {
             }
         }
         self.lapse_holds();
+        if self.next_sample().is_some_and(|due| due <= self.now()) {
+            self.sampled = self.now();
+            self.emit(Change::UseSampled);
+        }
+    }
+
+    fn next_sample(&self) -> Option<Time> {
+        let half_life = self.state.layout().half_life().filter(|_| !self.state.room.ledger.is_blank())?;
+        Some((self.sampled + Span(half_life.0 / Ledger::SAMPLES_PER_HALF_LIFE)).max(self.now()))
     }
 
     /// When [`Cell::advance`] next has something to do.
     pub fn next_deadline(&self) -> Option<Time> {
-        self.timers.first().map(|(due, _)| *due).into_iter().chain(self.next_lapse()).min()
+        self.timers
+            .first()
+            .map(|(due, _)| *due)
+            .into_iter()
+            .chain(self.next_lapse())
+            .chain(self.next_sample())
+            .min()
     }
 
     /// Hands out freed room, and appends all changes since the last call to the log as one batch.
@@ -247,8 +278,8 @@ impl Cell {
     }
 
     /// Sets the queue tree and its schedulers. A change that would strand a job is refused.
-    pub fn configure(&mut self, queues: &[QueueSpec], seats: &[Seat]) -> Result<(), Invalid> {
-        let layout = self.state.layout().reconfigured(queues, seats)?;
+    pub fn configure(&mut self, sharing: &Sharing, seats: &[Seat]) -> Result<(), Invalid> {
+        let layout = self.state.layout().reconfigured(sharing, seats)?;
         let stranded = self.state.jobs().filter(|job| layout.queue(job.queue).scheduler.is_none());
         if let Some(job) = stranded.min_by_key(|job| job.id) {
             let place = format!("queue {:?}", layout.queue(job.queue).name);
@@ -260,6 +291,7 @@ impl Cell {
         }
         self.standing.clear();
         self.emit(Change::Configured(Arc::new(layout)));
+        self.recount_turnstiles();
         Ok(())
     }
 
@@ -309,6 +341,9 @@ impl Cell {
             Change::Ended(ending) => self.note_freed(ending.charge.node),
             Change::Vacated { charge, .. } => self.note_freed(charge.node),
             Change::NodeSet { node, .. } => self.note_freed(*node),
+            Change::Strained { node, strain } if strain.offer > self.state.room.node(*node).strain.offer => {
+                self.note_freed(*node)
+            }
             Change::Held { .. } => self.news.room_freed = true,
             Change::Configured(_) => self.news.work_for = u64::MAX,
             _ => {}
@@ -363,6 +398,7 @@ impl Cell {
                 queue,
                 user: user.clone(),
                 used: Default::default(),
+                past: Default::default(),
             })));
             id
         })

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Cell, NodeVersion, Rejected, Timer};
 use crate::limits::{MAX_CELL_TOTAL, MAX_NAMED_KINDS, MAX_NODES};
 use crate::{
-    Admission, Attempt, AttemptId, Change, Exit, JobId, NodeId, NodeSpec, NodeStatus, OccupantId,
+    Admission, Attempt, AttemptId, Change, Exit, JobId, Load, NodeId, NodeSpec, NodeStatus, OccupantId,
     OnDisconnect, Presence, Rules, Shape, Span, StopReason, did_you_mean,
 };
 
@@ -90,7 +90,17 @@ impl Cell {
         }
         self.node_ids.remove(&self.state.room.node(node).spec.name);
         self.blame.remove(&node);
+        self.watches.remove(&node);
+        self.emit(Change::Strained { node, strain: Default::default() });
         self.vacant_nodes.push(node);
+    }
+
+    pub fn report_load(&mut self, node: NodeId, load: Load) {
+        if let Some(strain) =
+            self.watches.entry(node).or_default().note(load, self.state.room.node(node).strain)
+        {
+            self.emit(Change::Strained { node, strain });
+        }
     }
 
     pub fn cordon(&mut self, node: NodeId) {

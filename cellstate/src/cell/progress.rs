@@ -37,7 +37,10 @@ impl Cell {
                 parents().find(|(_, parent)| parent.is_quiet() && !parent.aborted().is_empty())
             {
                 has_aborted |= self.abort(stage_id, stage.waiting.clone(), Abort::ParentStage(index));
-            } else if job.awaited.is_empty() && parents().all(|(_, parent)| parent.is_quiet()) {
+            } else if job.awaited.is_empty()
+                && parents().all(|(_, parent)| parent.is_quiet())
+                && (job.is_under_way() || self.pass_turnstiles(id))
+            {
                 self.emit(Change::StageOpened(stage_id));
             }
         }
@@ -73,7 +76,7 @@ impl Cell {
     /// Returns the jobs that were waiting for it.
     fn finish(&mut self, id: JobId) -> Vec<JobId> {
         let job = self.job(id);
-        let (succeeded, queue) = (job.final_state() == WorkState::Succeeded, job.queue);
+        let (succeeded, queue, account) = (job.final_state() == WorkState::Succeeded, job.queue, job.account);
         let awaited: Vec<_> = job.awaited.iter().copied().collect();
         for stage in job.stage_ids() {
             self.release_hold(stage);
@@ -86,7 +89,10 @@ impl Cell {
             }
         }
         self.state.layout().ancestry(queue).for_each(|(queue, _)| self.job_counts[queue.index()] -= 1);
+        self.user_job_counts[account.index()] -= 1;
+        let gates = (!self.turnstiles.is_empty()).then(|| self.leave_turnstiles(id));
         self.emit(Change::JobFinished(id));
+        gates.into_iter().for_each(|gates| self.let_in(gates));
 
         let dependents = Vec::from_iter(self.dependents.remove(&id).unwrap_or_default());
         for job in dependents.iter().copied() {
@@ -104,6 +110,8 @@ impl Cell {
         let (job, layout) = (&self.state.jobs[&id], self.state.layout());
         self.job_counts.resize(layout.queue_slots(), 0);
         layout.ancestry(job.queue).for_each(|(queue, _)| self.job_counts[queue.index()] += 1);
+        self.user_job_counts.resize(self.state.room.ledger.accounts().len(), 0);
+        self.user_job_counts[job.account.index()] += 1;
         for parent in &job.awaited {
             self.dependents.entry(*parent).or_default().insert(id);
         }

@@ -70,6 +70,7 @@ impl Cell {
         if queue.scheduler.is_none() || queue.stopped {
             return conflict(format!("its queue {:?} no longer takes jobs", queue.name));
         }
+        self.state.layout().check_submitter(&job.owner, job.queue).map_err(Rejected::Forbidden)?;
         let aborted = target.stages(job).flat_map(|id| job.stage(id.stage).aborted());
         let aborts: Vec<_> = aborted.filter(|(_, tasks)| !tasks.slice(&target.tasks()).is_empty()).collect();
         match aborts[..] {

@@ -10,10 +10,12 @@ use std::collections::VecDeque;
 use super::Cell;
 use super::commit::Grant;
 use crate::limits::MAX_STANDING_CLAIMS;
-use crate::{Job, NodeId, StandingClaim, ThreadId, Version};
+use crate::{Job, Name, NodeId, Stage, StandingClaim, TaskIndex, ThreadId, Version};
 
 /// How far down a list the cell looks for a claim that fits.
 const LOOKAHEAD: usize = 4;
+/// How many of a stage's waiting tasks it looks through for one whose input is on the node.
+const INPUTS_SEARCHED: usize = 256;
 
 /// Stays, even when used up, for as long as its thread waits for room.
 #[derive(Debug)]
@@ -77,20 +79,19 @@ impl Cell {
     /// The list, the position in it, and what the claim there would get.
     fn neediest_claim(&self, node: NodeId) -> Option<(usize, usize, Grant)> {
         let room = &self.state.room;
-        let waiting = |(position, claim): (usize, &'_ StandingClaim)| {
-            let job = self.state.job(claim.stage.job).filter(|job| job.ready_tasks(claim.stage.stage) > 0)?;
-            Some((
-                position,
-                job,
-                claim.stage.stage,
-                claim.nodes.as_ref().is_none_or(|nodes| nodes.binary_search(&node).is_ok()),
-            ))
+        let waiting = |claim: &StandingClaim| {
+            self.state.job(claim.stage.job).filter(|job| job.ready_tasks(claim.stage.stage) > 0)
         };
         let first_fit = |(at, list): (usize, &List)| {
-            let mut few = list.claims.iter().enumerate().filter_map(waiting).take(LOOKAHEAD);
-            few.find_map(|(position, job, index, is_accepted)| {
-                let (stage, ask) = (job.stage(index), job.ask(index, self.now()));
-                let task = stage.waiting.first()?;
+            let few =
+                list.claims.iter().enumerate().filter_map(|(at, claim)| Some((at, claim, waiting(claim)?)));
+            few.take(LOOKAHEAD).find_map(|(position, claim, job)| {
+                let (stage, ask) = (job.stage(claim.stage.stage), job.ask(claim.stage.stage, self.now()));
+                let charge = room.admits(&ask, node).ok()?;
+                let is_accepted = claim.nodes.as_ref().is_none_or(|nodes| nodes.binary_search(&node).is_ok())
+                    && (!claim.heeds_load || room.is_within_offer(ask.shape, node));
+                let task = local_task(stage, &room.node(node).spec.name)
+                    .or(stage.waiting.first().filter(|_| !claim.is_local))?;
                 let could_go_elsewhere = || {
                     room.nodes().any(|(other, _)| {
                         other != node && room.is_open(other) && room.could_hold(ask.shape, other).is_ok()
@@ -98,8 +99,11 @@ impl Cell {
                 };
                 let is_shunned = stage.record(task).failed_on == Some(node) && could_go_elsewhere();
                 let is_wanted = is_accepted && !is_shunned && room.within_limits(&ask).is_ok();
-                let charge = room.admits(&ask, node).ok().filter(|_| is_wanted)?;
-                Some((job, list.served, (at, position, Grant { ask, task, charge, original: None })))
+                is_wanted.then_some((
+                    job,
+                    list.served,
+                    (at, position, Grant { ask, task, charge, original: None }),
+                ))
             })
         };
         let fitting =
@@ -113,4 +117,9 @@ impl Cell {
         });
         neediest.map(|(.., found)| found)
     }
+}
+
+fn local_task(stage: &Stage, node: &Name) -> Option<TaskIndex> {
+    let mut tasks = stage.waiting.iter().take(stage.spec.inputs.as_ref()?.len().min(INPUTS_SEARCHED));
+    tasks.find(|task| stage.spec.input(*task).is_some_and(|input| input.nodes.contains(node)))
 }

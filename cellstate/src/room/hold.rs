@@ -102,26 +102,68 @@ pub(crate) struct Need {
     pub preempts: bool,
 }
 
+/// What a node would have for tasks of one shape, as its present charges end.
+#[derive(Clone)]
+pub(crate) struct Prospect {
+    shape: ShapeId,
+    spare: Spare,
+    gpus: Gpus,
+    promised_gpu: Milli,
+}
+
+impl Prospect {
+    pub fn amounts(&self) -> &Amounts {
+        &self.spare.amounts
+    }
+
+    pub fn slots(&self, room: &Room) -> u64 {
+        self.spare.slots(&room.shape(self.shape).demand)
+    }
+
+    /// Counts a charge as ended (`sign` is 1), or as not ended after all (-1).
+    pub fn free(&mut self, room: &Room, charge: Charge, sign: i64) {
+        let (freed, Spare { amounts, most_tasks, .. }) = (&room.shape(charge.shape).demand, &mut self.spare);
+        self.gpus.charge(freed.gpu, charge.devices, -sign);
+        amounts.add(freed, sign);
+        amounts.gpu = Milli(self.gpus.usable_for(room.shape(self.shape).demand.gpu) - self.promised_gpu.0);
+        if charge.shape == self.shape {
+            *most_tasks = most_tasks.saturating_add_signed(sign as i32);
+        }
+    }
+
+    /// Counts one task of its shape as placed.
+    pub fn fill(&mut self, room: &Room) {
+        let demand = &room.shape(self.shape).demand;
+        self.spare.amounts.add(demand, -1);
+        self.spare.most_tasks -= 1;
+        self.promised_gpu.0 += demand.gpu.0;
+    }
+}
+
 impl Room {
+    pub(crate) fn prospect(&self, id: ShapeId, node: NodeId, promised: Amounts) -> Prospect {
+        let shape = self.shape(id);
+        let most_tasks = shape.max_per_node.map_or(u32::MAX, |max| max.saturating_sub(self.count(id, node)));
+        let (mut amounts, gpus) = (self.usable(node, &shape.demand), self.node(node).gpus.clone());
+        amounts.add(&promised, -1);
+        Prospect { shape: id, spare: Spare { node, amounts, most_tasks }, gpus, promised_gpu: promised.gpu }
+    }
+
     /// The earliest hold that `nodes` (sorted) can honour, given when their present charges end. That is
     /// a long list, so it is made only if they lack the room now, or if those that are being evicted must count.
+    /// `promised` is what evictions on a node have been made for, on behalf of others.
     pub(crate) fn plan_hold(
         &self,
         need: &Need,
         nodes: &[NodeId],
         ends: impl Iterator<Item = (Time, Charge)>,
+        promised: impl Fn(NodeId) -> Amounts,
         now: Time,
     ) -> Option<Hold> {
-        let shape = self.shape(need.shape);
-        let demand = shape.demand.clone();
-        let outlook = |node: &NodeId| {
-            let most_tasks =
-                shape.max_per_node.map_or(u32::MAX, |max| max.saturating_sub(self.count(need.shape, *node)));
-            let (amounts, gpus) = (self.usable(*node, &demand), self.node(*node).gpus.clone());
-            (Spare { node: *node, amounts, most_tasks }, gpus)
-        };
-        let mut outlooks: Vec<(Spare, Gpus)> = nodes.iter().map(outlook).collect();
-        let mut slots: u64 = outlooks.iter().map(|(spare, _)| spare.slots(&demand)).sum();
+        let demand = self.shape(need.shape).demand.clone();
+        let prospect = |node: &NodeId| self.prospect(need.shape, *node, promised(*node));
+        let mut prospects: Vec<_> = nodes.iter().map(prospect).collect();
+        let mut slots: u64 = prospects.iter().map(|prospect| prospect.spare.slots(&demand)).sum();
         let mut start = now;
         let ends = ends.take(if slots < need.tasks.into() || need.preempts { usize::MAX } else { 0 });
         let mut ends: BinaryHeap<_> = ends.map(Reverse).collect();
@@ -130,17 +172,13 @@ impl Room {
                 break;
             }
             start = start.max(end);
-            let (spare, gpus) = &mut outlooks[nodes.binary_search(&charge.node).ok()?];
-            let freed = &self.shape(charge.shape).demand;
-            slots -= spare.slots(&demand);
-            gpus.charge(freed.gpu, charge.devices, -1);
-            spare.amounts.add(freed, 1);
-            spare.amounts.gpu = Milli(gpus.usable_for(demand.gpu));
-            spare.most_tasks = spare.most_tasks.saturating_add((charge.shape == need.shape).into());
-            slots += spare.slots(&demand);
+            let prospect = &mut prospects[nodes.binary_search(&charge.node).ok()?];
+            slots -= prospect.spare.slots(&demand);
+            prospect.free(self, charge, 1);
+            slots += prospect.spare.slots(&demand);
         }
-        let spare =
-            outlooks.into_iter().map(|(spare, _)| spare).filter(|spare| spare.slots(&demand) > 0).collect();
+        let spare = prospects.into_iter().map(|prospect| prospect.spare);
+        let spare = spare.filter(|spare| spare.slots(&demand) > 0).collect();
         let Need { stage, account, tasks, preempts, .. } = *need;
         Some(Hold { stage, account, tasks, start, preempts, demand, spare, slots })
             .filter(|hold| !hold.is_broken())

@@ -1,11 +1,12 @@
 //! What each queue and user has in use, against their guarantees and limits.
 
+use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{AccountId, Amounts, Bound, Layout, Milli, Name, QueueId, Refusal, Share};
+use crate::{AccountId, Amounts, Bound, Layout, Milli, Name, QueueId, Refusal, Resource, Share};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Account {
@@ -13,6 +14,8 @@ pub struct Account {
     pub user: Name,
     #[serde(skip)]
     pub used: Amounts,
+    /// Its mean use, in which what is older counts for less. Nothing unless there is a `half_life`.
+    pub past: Amounts,
 }
 
 /// How well a queue is served; the lowest goes first.
@@ -30,6 +33,7 @@ pub struct Ledger {
     capacity: Amounts,
     /// By queue, each including its descendants.
     used: Vec<Amounts>,
+    past: Vec<Amounts>,
     accounts: Vec<Account>,
     /// By queue: its parent, and whether any limit bears on it. It spares each task a walk through the layout.
     links: Vec<(Option<QueueId>, bool)>,
@@ -38,11 +42,15 @@ pub struct Ledger {
 impl Default for Ledger {
     fn default() -> Self {
         let (layout, capacity, accounts) = Default::default();
-        Self { layout, capacity, used: vec![Amounts::default()], accounts, links: vec![(None, false)] }
+        let nothing = || vec![Amounts::default()];
+        Self { layout, capacity, used: nothing(), past: nothing(), accounts, links: vec![(None, false)] }
     }
 }
 
 impl Ledger {
+    /// How often in each half-life present use is added to the past.
+    pub(crate) const SAMPLES_PER_HALF_LIFE: i64 = 16;
+
     pub fn layout(&self) -> &Arc<Layout> {
         &self.layout
     }
@@ -65,29 +73,75 @@ impl Ledger {
     }
 
     pub fn standing(&self, queue: QueueId) -> Standing {
-        self.standing_with(queue, self.used(queue))
+        self.standing_in(queue, |_| true)
+    }
+
+    /// A queue's standing in only some of the resources.
+    #[inline]
+    pub fn standing_in(&self, id: QueueId, counts: impl Fn(&Resource) -> bool) -> Standing {
+        if let Some(part) = self.part_of_guarantee(id, &counts).filter(|part| *part < Share::WHOLE) {
+            return Standing::Under(part);
+        }
+        let (counted, weight) =
+            (self.with_past(self.used(id), &self.past[id.index()]), self.layout.queue(id).weight);
+        let share = counted
+            .largest_share(|resource| if counts(resource) { self.capacity.get(resource) } else { 0 }, weight);
+        Standing::Over(share.unwrap_or_else(|| Share::new(0, 1, weight)))
+    }
+
+    /// The standing of a queue that has just gained room: to have filled its guarantee is still to be within it.
+    pub(crate) fn standing_as_claimant(&self, id: QueueId) -> Standing {
+        let part = self.part_of_guarantee(id, |_| true).filter(|part| *part <= Share::WHOLE);
+        part.map_or_else(|| self.standing(id), Standing::Under)
+    }
+
+    /// None if it has no guarantee of anything that it uses.
+    #[inline]
+    fn part_of_guarantee(&self, id: QueueId, counts: impl Fn(&Resource) -> bool) -> Option<Share> {
+        let guarantee =
+            self.layout.queue(id).guarantee.as_ref().filter(|guarantee| !guarantee.is_nothing())?;
+        let guaranteed =
+            |resource: &_| if counts(resource) { guarantee.of(resource, &self.capacity) } else { 0 };
+        let uses_nothing = || self.used(id).iter().all(|(resource, _)| !counts(&resource));
+        self.used(id).largest_share(guaranteed, Milli::ONE).or_else(|| uses_nothing().then(Share::default))
     }
 
     /// A user's dominant share of the cell, in one queue.
     pub fn user_share(&self, user: AccountId) -> Share {
-        self.account(user).used.dominant_share(&self.capacity, Milli::ONE)
+        let Account { used, past, .. } = self.account(user);
+        self.with_past(used, past).dominant_share(&self.capacity, Milli::ONE)
     }
 
-    /// A queue's standing if it had `used` in use.
-    pub(crate) fn standing_with(&self, queue: QueueId, used: &Amounts) -> Standing {
-        let queue = self.layout.queue(queue);
-        if let Some(guarantee) = queue.guarantee.as_ref().filter(|guarantee| !guarantee.is_nothing()) {
-            let part_used = |(resource, used)| {
-                let guaranteed = guarantee.of(&resource, &self.capacity);
-                (guaranteed > 0).then(|| Share::new(used, guaranteed, Milli::ONE))
-            };
-            match used.iter().filter_map(part_used).max() {
-                Some(part) if part < Share::new(1, 1, Milli::ONE) => return Standing::Under(part),
-                None if *used == Amounts::default() => return Standing::Under(Share::default()),
-                _ => {}
-            }
+    #[inline]
+    fn with_past<'a>(&self, used: &'a Amounts, past: &Amounts) -> Cow<'a, Amounts> {
+        let mut counted = Cow::Borrowed(used);
+        if self.layout.half_life().is_some() {
+            counted.to_mut().add(past, 1);
         }
-        Standing::Over(used.dominant_share(&self.capacity, queue.weight))
+        counted
+    }
+
+    /// Whether [`Ledger::sample_use`] would change nothing.
+    pub(crate) fn is_blank(&self) -> bool {
+        [&self.used, &self.past].iter().all(|by_queue| by_queue[QueueId::ROOT.index()] == Amounts::default())
+    }
+
+    pub(crate) fn sample_use(&mut self) {
+        let kept = (-1.0 / Self::SAMPLES_PER_HALF_LIFE as f64).exp2();
+        for Account { used, past, .. } in &mut self.accounts {
+            *past = past.scaled(kept);
+            past.add(&used.scaled(1.0 - kept), 1);
+        }
+        self.sum_past();
+    }
+
+    pub(crate) fn sum_past(&mut self) {
+        self.past = vec![Amounts::default(); self.layout.queue_slots()];
+        for account in &self.accounts {
+            self.layout
+                .ancestry(account.queue)
+                .for_each(|(id, _)| self.past[id.index()].add(&account.past, 1));
+        }
     }
 
     /// The ancestors of two queues that are siblings: where the tree weighs one against the other.
@@ -119,11 +173,7 @@ impl Ledger {
     #[inline]
     pub fn within_limits(&self, account: AccountId, demand: &Amounts) -> Result<(), Refusal> {
         let account = self.account(account);
-        if let Some(limit) = &self.layout.queue(account.queue).user_limit
-            && let Some(resource) = limit.first_exceeded(&account.used, demand, &self.capacity)
-        {
-            return Err(Refusal::UserLimit { resource });
-        }
+        self.within_user_limit(account.queue, &account.used, demand)?;
         for (id, queue) in self.layout.ancestry(account.queue) {
             if let Some(limit) = &queue.limit
                 && let Some(resource) = limit.first_exceeded(self.used(id), demand, &self.capacity)
@@ -134,8 +184,22 @@ impl Ledger {
         Ok(())
     }
 
-    /// Whether `demand` would be within the limits if nothing were running.
-    pub fn ever_within_limits(&self, account: AccountId, demand: &Amounts) -> Result<(), Refusal> {
+    #[inline]
+    fn within_user_limit(&self, leaf: QueueId, used: &Amounts, demand: &Amounts) -> Result<(), Refusal> {
+        let queue = self.layout.queue(leaf);
+        let test =
+            if queue.user_limit_factor.is_some() { Bound::first_reached } else { Bound::first_exceeded };
+        let resource = queue.user_limit.as_ref().and_then(|limit| test(limit, used, demand, &self.capacity));
+        resource.map_or(Ok(()), |resource| Err(Refusal::UserLimit { resource }))
+    }
+
+    /// Whether tasks that come to `demand`, with the `last` of them, would be within the limits if nothing were running.
+    pub fn ever_within_limits(
+        &self,
+        account: AccountId,
+        demand: &Amounts,
+        last: &Amounts,
+    ) -> Result<(), Refusal> {
         let (leaf, nothing) = (self.account(account).queue, Amounts::default());
         let exceeded =
             |limit: &Option<Bound>| limit.as_ref()?.first_exceeded(&nothing, demand, &self.capacity);
@@ -144,8 +208,9 @@ impl Ledger {
                 return Err(Refusal::QueueLimit { queue: id, resource });
             }
         }
-        exceeded(&self.layout.queue(leaf).user_limit)
-            .map_or(Ok(()), |resource| Err(Refusal::UserLimit { resource }))
+        let mut others = demand.clone();
+        others.add(last, -1);
+        self.within_user_limit(leaf, &others, last)
     }
 
     pub(crate) fn configure(&mut self, layout: Arc<Layout>) {
@@ -155,7 +220,11 @@ impl Ledger {
             (queue.parent, queue.user_limit.is_some() || ancestry.any(|(_, above)| above.limit.is_some()))
         };
         self.links = (0..layout.queue_slots()).map(QueueId::from_index).map(link).collect();
+        if layout.half_life().is_none() {
+            self.accounts.iter_mut().for_each(|account| account.past = Amounts::default());
+        }
         self.layout = layout;
+        self.sum_past();
     }
 
     pub(crate) fn open(&mut self, account: Account) {

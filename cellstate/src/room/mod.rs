@@ -5,6 +5,7 @@
 mod columns;
 mod hold;
 mod ledger;
+mod load;
 mod node;
 mod rule;
 mod shares;
@@ -17,8 +18,10 @@ use serde::{Deserialize, Serialize};
 use self::columns::Columns;
 pub use self::columns::{BLOCK, nodes_in};
 pub use self::hold::Hold;
-pub(crate) use self::hold::Need;
+pub(crate) use self::hold::{Need, Prospect};
 pub use self::ledger::{Account, Ledger, Standing};
+pub(crate) use self::load::Watch;
+pub use self::load::{Load, Strain};
 pub use self::node::{Admission, Devices, Node, NodeState, NodeStatus, Presence};
 pub use self::rule::SpanRule;
 use crate::{
@@ -75,7 +78,8 @@ impl Room {
         &self.shapes[id.index()]
     }
 
-    pub(crate) fn shapes(&self) -> &[Arc<Shape>] {
+    /// With some that no job has any more.
+    pub fn shapes(&self) -> &[Arc<Shape>] {
         &self.shapes
     }
 
@@ -222,7 +226,10 @@ impl Room {
     fn within_stated_limits(&self, ask: &Ask) -> Result<(), Refusal> {
         let demand = &self.shape(ask.shape).demand;
         self.ledger.within_limits(ask.account, demand)?;
-        match self.binding_holds(ask).find_map(|hold| Some((self.headroom_held(hold, ask)?, hold))) {
+        match self
+            .earlier_holds(ask)
+            .find_map(|hold| Some((self.headroom_held(hold, ask)?, hold)).filter(|_| self.binds(hold, ask)))
+        {
             Some((queue, hold)) => Err(Refusal::HeadroomHeld { queue, job: hold.stage.job }),
             None => Ok(()),
         }
@@ -261,9 +268,9 @@ impl Room {
         self.fits(ask.shape, node)?;
         let shape = self.shape(ask.shape);
         if !self.holds.is_empty()
-            && let Some(hold) = self
-                .binding_holds(ask)
-                .find(|hold| !hold.leaves_enough(node, &shape.demand) && self.can_use_room(hold))
+            && let Some(hold) = self.earlier_holds(ask).find(|hold| {
+                !hold.leaves_enough(node, &shape.demand) && self.binds(hold, ask) && self.can_use_room(hold)
+            })
         {
             return Err(Refusal::Held { job: hold.stage.job });
         }
@@ -290,17 +297,18 @@ impl Room {
         self.admits(ask, node).ok()
     }
 
-    /// The holds that a task must leave room for.
-    ///
+    /// The holds that come before any of the task's own job, and that it might outlast.
+    #[inline]
+    fn earlier_holds(&self, ask: &Ask) -> impl Iterator<Item = &Hold> {
+        let holds = self.holds.iter().take_while(|hold| hold.stage.job != ask.stage.job);
+        holds.filter(|hold| hold.outlasted_by(ask.sure_end))
+    }
+
     /// A hold does not bind a queue that is further under its share than the holder's. Otherwise a queue
     /// that always has a job waiting would take every slot that comes free.
-    #[inline]
-    fn binding_holds(&self, ask: &Ask) -> impl Iterator<Item = &Hold> {
+    fn binds(&self, hold: &Hold, ask: &Ask) -> bool {
         let queue_of = |account| self.ledger.account(account).queue;
-        let is_needier =
-            move |hold: &Hold| self.ledger.compare(queue_of(ask.account), queue_of(hold.account)).is_lt();
-        (self.holds.iter().take_while(|hold| hold.stage.job != ask.stage.job))
-            .filter(move |hold| hold.outlasted_by(ask.sure_end) && (hold.preempts || !is_needier(hold)))
+        hold.preempts || self.ledger.compare(queue_of(ask.account), queue_of(hold.account)).is_ge()
     }
 
     #[inline]
@@ -392,7 +400,12 @@ impl Room {
     pub(crate) fn set_node(&mut self, id: NodeId, spec: &Arc<NodeSpec>, status: NodeStatus) {
         if id.index() == self.nodes.len() {
             self.columns.make_room_for(id);
-            self.nodes.push(Node { spec: spec.clone(), status, gpus: Default::default() });
+            self.nodes.push(Node {
+                spec: spec.clone(),
+                status,
+                strain: Strain::default(),
+                gpus: Default::default(),
+            });
         } else {
             self.count_node(id, -1);
             let node = &mut self.nodes[id.index()];
@@ -406,6 +419,17 @@ impl Room {
         if let Some(rule) = &mut self.rule {
             rule.described(id, spec);
         }
+    }
+
+    pub(crate) fn set_strain(&mut self, node: NodeId, strain: Strain) {
+        self.nodes[node.index()].strain = strain;
+    }
+
+    /// Whether a task stays within what a node offers under its load. An empty node takes any one task.
+    pub fn is_within_offer(&self, shape: ShapeId, id: NodeId) -> bool {
+        let Node { spec, strain, .. } = self.node(id);
+        let used = spec.capacity.cpu.0 - self.headroom(id)[0];
+        used == 0 || used + self.shape(shape).demand.cpu.0 <= strain.offered(spec.capacity.cpu).0
     }
 
     fn count_node(&mut self, id: NodeId, sign: i64) {

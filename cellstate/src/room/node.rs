@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Milli, NodeSpec, Time};
+use crate::{Milli, NodeSpec, Strain, Time};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Node {
     pub spec: Arc<NodeSpec>,
     pub status: NodeStatus,
+    pub strain: Strain,
     pub(super) gpus: Gpus,
 }
 

@@ -6,13 +6,19 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::check_amounts;
-use crate::{Amounts, Invalid, JobId, Milli, Name, NodeSpec, Span, StageId, StageIndex, TaskIndex, require};
+use crate::{
+    Amounts, Input, Invalid, JobId, Milli, Name, NodeSpec, Profile, Span, StageId, StageIndex, TaskIndex,
+    require,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct JobSpec {
     pub name: Option<Name>,
-    pub queue: Name,
+    /// With none, a mapping chooses, or else it is [`JobSpec::DEFAULT_QUEUE`].
+    pub queue: Option<Name>,
     pub priority: i32,
+    /// From its submission.
+    pub deadline: Option<Span>,
     pub gang: bool,
     pub after: Vec<Parent>,
     pub stages: Vec<StageSpec>,
@@ -23,7 +29,8 @@ impl JobSpec {
 
     /// A job of one stage, for drivers that make their own work.
     pub fn new(queue: Name, stage: StageSpec) -> Self {
-        Self { name: None, queue, priority: 0, gang: false, after: Vec::new(), stages: vec![stage] }
+        let (name, priority, deadline, gang, after) = Default::default();
+        Self { name, queue: Some(queue), priority, deadline, gang, after, stages: vec![stage] }
     }
 
     /// Says which of a submission's `jobs` a fault is in, if there is anything to tell it by.
@@ -50,6 +57,8 @@ pub struct StageSpec {
     pub after: Vec<StageIndex>,
     pub shape: Arc<Shape>,
     pub rules: Rules,
+    /// One for all its tasks, or one each.
+    pub inputs: Option<Arc<[Input]>>,
     pub program: Arc<Program>,
 }
 
@@ -59,8 +68,12 @@ impl StageSpec {
 
     /// Tasks that run nothing, for drivers that start no process.
     pub fn new(count: u32, shape: Shape) -> Self {
-        let (rules, program) = Default::default();
-        Self { name: Self::MAIN.into(), count, after: Vec::new(), shape: Arc::new(shape), rules, program }
+        let (after, rules, inputs, program) = Default::default();
+        Self { name: Self::MAIN.into(), count, after, shape: Arc::new(shape), rules, inputs, program }
+    }
+
+    pub fn input(&self, task: TaskIndex) -> Option<&Input> {
+        self.inputs.as_deref().and_then(|inputs| inputs.get(if inputs.len() == 1 { 0 } else { task.index() }))
     }
 }
 
@@ -116,16 +129,17 @@ pub struct Rules {
     pub on_disconnect: OnDisconnect,
     pub speculate: bool,
     pub preemptible: bool,
+    pub profile: Option<Profile>,
 }
 
 impl Rules {
-    const UNKNOWN_DURATION: Span = Span::from_secs(60);
+    pub(crate) const UNKNOWN_DURATION: Span = Span::from_secs(60);
 
     pub fn is_service(&self) -> bool {
         self.restart == Restart::Always
     }
 
-    /// How long to plan for. A service with no limit is not expected to end.
+    /// How long to plan for if nothing has been learnt. A service with no limit is not expected to end.
     pub fn expected_duration(&self) -> Option<Span> {
         if self.is_service() {
             return self.time_limit;
@@ -144,6 +158,7 @@ impl Default for Rules {
             on_disconnect: OnDisconnect::Stop,
             speculate: false,
             preemptible: true,
+            profile: None,
         }
     }
 }

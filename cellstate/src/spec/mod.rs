@@ -4,13 +4,15 @@ mod job;
 mod node;
 mod queue;
 mod request;
+mod sharing;
 mod terms;
 mod validate;
 
 pub use job::{JobSpec, OnDisconnect, Parent, Program, Restart, Rules, Shape, StageSpec};
 pub use node::{NodeSpec, Speeds};
-pub use queue::{QueueSpec, Quota};
+pub use queue::{Ordering, QueueSpec, Quota};
 pub use request::{After, Count, Input, JobRequest, OneOf, Profile, Text};
+pub use sharing::{Mapping, Principal, Sharing, UserSpec};
 pub use terms::Terms;
 pub use validate::validate_jobs;
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Invalid, check_amounts, check_name};
 use crate::limits::{MAX_LABELS, MAX_NAME_BYTES};
-use crate::{Amounts, Milli, Name, require};
+use crate::{Amounts, Milli, Name, Profile, require};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NodeSpec {
@@ -33,6 +33,18 @@ pub struct Speeds {
     pub cpu: Milli,
     pub disk: Milli,
     pub network: Milli,
+}
+
+impl Speeds {
+    /// How long a task takes here, as a multiple of its time on a standard node.
+    #[inline]
+    pub fn slowness(&self, profile: Option<Profile>) -> f64 {
+        if profile.is_none() && self.cpu == Milli::ONE {
+            return 1.0;
+        }
+        let parts = Profile::parts(profile).into_iter().zip([self.cpu, self.disk, self.network]);
+        parts.map(|(part, speed)| part / speed.as_f64()).sum()
+    }
 }
 
 impl NodeSpec {

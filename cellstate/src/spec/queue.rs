@@ -3,12 +3,12 @@
 use std::fmt;
 
 use serde::de::{self, MapAccess};
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Count;
 use crate::layout::WHOLE;
 use crate::units::scaled_decimal;
-use crate::{Bytes, Milli, Name, Resource, Span};
+use crate::{Bytes, Milli, Name, Principal, Resource, Span};
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -19,15 +19,34 @@ pub struct QueueSpec {
     pub guarantee: Option<Quota>,
     pub limit: Option<Quota>,
     pub user_limit: Option<Quota>,
+    pub user_limit_factor: Option<Milli>,
+    pub min_user_share: Option<Quota>,
+    pub ordering: Option<Ordering>,
     pub preempt: Option<bool>,
+    pub min_run_time: Option<Span>,
     /// False forbids jobs that refuse to be evicted.
     pub allow_unpreemptible: Option<bool>,
     pub max_jobs: Option<u32>,
+    pub user_max_jobs: Option<u32>,
+    pub max_running_jobs: Option<u32>,
     pub max_priority: Option<i32>,
     pub max_time: Option<Span>,
     pub default_memory: Option<Bytes>,
     #[serde(default)]
     pub stopped: bool,
+    pub submit: Option<Vec<Principal>>,
+    #[serde(default)]
+    pub admin: Vec<Principal>,
+}
+
+/// Whose turn it is within a leaf, under the policies that leave a choice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Ordering {
+    /// Priority, then age.
+    Fifo,
+    /// The user with the lowest share, and then their job of the highest priority and the lowest share.
+    Fair,
 }
 
 impl QueueSpec {

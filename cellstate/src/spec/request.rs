@@ -19,6 +19,7 @@ pub struct JobRequest {
     pub name: Option<Text>,
     pub queue: Option<String>,
     pub priority: Option<i32>,
+    pub deadline: Option<Span>,
     pub gang: Option<bool>,
     pub after: Option<Vec<After>>,
     pub stage: Option<Vec<JobRequest>>,
@@ -43,26 +44,37 @@ pub struct JobRequest {
     pub selector: Option<BTreeMap<String, OneOf>>,
     pub tolerate: Option<Vec<String>>,
     pub max_per_node: Option<u32>,
+    pub profile: Option<Profile>,
+    pub inputs: Option<Vec<Input>>,
     pub cwd: Option<String>,
     pub env: Option<BTreeMap<String, Text>>,
 
     // Only in a scenario, which takes them out before the rest is validated.
     pub at: Option<Span>,
     pub user: Option<Text>,
-    pub deadline: Option<Span>,
     pub duration: Option<Span>,
     pub durations: Option<Vec<Span>>,
-    pub profile: Option<Profile>,
-    pub inputs: Option<Vec<Input>>,
 }
 
 /// The resource that a task leans on most.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::EnumString, strum::VariantNames,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Profile {
     Cpu,
     Disk,
     Network,
+}
+
+impl Profile {
+    /// The parts of a task's time that go to CPU, disk and network. One with no profile only computes.
+    #[inline]
+    pub fn parts(profile: Option<Self>) -> [f64; 3] {
+        let part = |heavy: Self, at: usize| if at == heavy as usize { 0.6 } else { 0.2 };
+        profile.map_or([1.0, 0.0, 0.0], |heavy| std::array::from_fn(|at| part(heavy, at)))
+    }
 }
 
 /// Data that a task reads, and the nodes that have a copy.
@@ -70,7 +82,16 @@ pub enum Profile {
 #[serde(deny_unknown_fields)]
 pub struct Input {
     pub size: Bytes,
+    /// With none, it lies where the tasks of the stage's parents ran.
+    #[serde(default)]
     pub nodes: Vec<Name>,
+}
+
+impl Input {
+    /// How long it is taken to last to read so many bytes from the same rack, and so many from others.
+    pub fn transfer_time(within_rack: Bytes, across_racks: Bytes) -> Span {
+        Span::from_secs_f64(within_rack.0 as f64 / 100e6 + across_racks.0 as f64 / 25e6)
+    }
 }
 
 impl JobRequest {
@@ -89,7 +110,7 @@ impl JobRequest {
         }
         inherit! {
             values command cpu memory gpu ports retries time_limit estimate restart on_disconnect speculate
-                preemptible tolerate max_per_node cwd;
+                preemptible tolerate max_per_node profile inputs cwd;
             tables resources selector env
         }
     }

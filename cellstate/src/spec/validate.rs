@@ -5,7 +5,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::{
-    After, Invalid, JobRequest, JobSpec, Parent, Program, Rules, Shape, StageSpec, check_name, did_you_mean,
+    After, Input, Invalid, JobRequest, JobSpec, Parent, Program, Rules, Shape, StageSpec, check_name,
+    did_you_mean,
 };
 use crate::limits::*;
 use crate::{Amounts, Milli, Name, Resource, Span, StageIndex, require};
@@ -38,12 +39,16 @@ fn validate_job(mut request: JobRequest, siblings: &Names) -> Result<JobSpec, In
         After::Name(name) => siblings.find(&name, "job in this submission").map(Parent::Sibling),
     };
     let after = request.after.take().into_iter().flatten().map(parent).collect::<Result<_, _>>()?;
-    let queue = request.queue.as_deref().unwrap_or(JobSpec::DEFAULT_QUEUE).into();
+    let queue = request.queue.as_deref().map(Name::from);
+    let deadline = request.deadline;
+    require!(deadline != Some(Span::ZERO), "deadline", "must be more than 0");
     let (priority, gang) = (request.priority.unwrap_or(0), request.gang.unwrap_or(false));
     let stages = match request.stage.take() {
         Some(stages) => validate_stages(stages, &request)?,
         None => vec![validate_tasks(request, StageSpec::MAIN.into(), Vec::new())?],
     };
+    let has_service = stages.iter().any(|stage| stage.rules.is_service());
+    require!(deadline.is_none() || !has_service, "deadline", "cannot go with a service, which never ends");
     if gang {
         require!(
             stages.iter().all(|stage| stage.after.is_empty()),
@@ -54,7 +59,7 @@ fn validate_job(mut request: JobRequest, siblings: &Names) -> Result<JobSpec, In
         let tasks: u64 = stages.iter().map(|stage| u64::from(stage.count)).sum();
         require!(tasks <= MAX_GANG_TASKS, "gang", "has more than {MAX_GANG_TASKS} tasks");
     }
-    Ok(JobSpec { name, queue, priority, gang, after, stages })
+    Ok(JobSpec { name, queue, priority, deadline, gang, after, stages })
 }
 
 fn refuse_scenario_keys(job: &JobRequest) -> Result<(), Invalid> {
@@ -62,11 +67,8 @@ fn refuse_scenario_keys(job: &JobRequest) -> Result<(), Invalid> {
         for (key, is_set) in [
             ("at", request.at.is_some()),
             ("user", request.user.is_some()),
-            ("deadline", request.deadline.is_some()),
             ("duration", request.duration.is_some()),
             ("durations", request.durations.is_some()),
-            ("profile", request.profile.is_some()),
-            ("inputs", request.inputs.is_some()),
         ] {
             require!(!is_set, key, "is a key only of the jobs in a scenario, for `ohm sim`");
         }
@@ -101,6 +103,7 @@ fn validate_stage(mut request: JobRequest, job: &JobRequest, stages: &Names) -> 
     for (key, is_set) in [
         ("queue", request.queue.is_some()),
         ("priority", request.priority.is_some()),
+        ("deadline", request.deadline.is_some()),
         ("gang", request.gang.is_some()),
         ("stage", request.stage.is_some()),
     ] {
@@ -119,7 +122,7 @@ fn validate_stage(mut request: JobRequest, job: &JobRequest, stages: &Names) -> 
     validate_tasks(request, name.into(), after)
 }
 
-fn validate_tasks(request: JobRequest, name: Name, after: Vec<StageIndex>) -> Result<StageSpec, Invalid> {
+fn validate_tasks(mut request: JobRequest, name: Name, after: Vec<StageIndex>) -> Result<StageSpec, Invalid> {
     let (shape, rules) = (validate_shape(&request)?, validate_rules(&request)?);
     require!(request.count.is_none() || request.each.is_none(), "count", "cannot go with `each`");
     let (key, count) = match &request.each {
@@ -132,8 +135,29 @@ fn validate_tasks(request: JobRequest, name: Name, after: Vec<StageIndex>) -> Re
         key,
         "{count} is over the limit of {MAX_TASKS_PER_STAGE} tasks"
     );
+    let inputs = request.inputs.take().map(Arc::from);
+    inputs.iter().try_for_each(|inputs: &Arc<[Input]>| check_inputs(inputs, count, !after.is_empty()))?;
     let program = Arc::new(validate_program(request)?);
-    Ok(StageSpec { name, count: count as u32, after, shape: Arc::new(shape), rules, program })
+    Ok(StageSpec { name, count: count as u32, after, shape: Arc::new(shape), rules, inputs, program })
+}
+
+fn check_inputs(inputs: &[Input], tasks: u64, has_parents: bool) -> Result<(), Invalid> {
+    let listed = inputs.len() as u64;
+    require!(
+        listed == 1 || listed == tasks,
+        "inputs",
+        "lists {listed}; give one, or one for each of {tasks} tasks"
+    );
+    for (Input { nodes, .. }, number) in inputs.iter().zip(1..) {
+        require!(nodes.len() <= MAX_COPIES, "inputs", "entry {number} has more than {MAX_COPIES} nodes");
+        require!(
+            !nodes.is_empty() || has_parents && listed == 1,
+            "inputs",
+            "entry {number} has no `nodes`; only a sole entry of a stage with `after` may leave them out"
+        );
+        nodes.iter().try_for_each(|node| check_name("inputs", node, "."))?;
+    }
+    Ok(())
 }
 
 fn validate_shape(request: &JobRequest) -> Result<Shape, Invalid> {
@@ -179,6 +203,7 @@ fn validate_rules(request: &JobRequest) -> Result<Rules, Invalid> {
         on_disconnect: request.on_disconnect.unwrap_or(default.on_disconnect),
         speculate: request.speculate.unwrap_or(default.speculate),
         preemptible: request.preemptible.unwrap_or(default.preemptible),
+        profile: request.profile,
     };
     require!(rules.retries <= MAX_RETRIES, "retries", "{} is over the limit of {MAX_RETRIES}", rules.retries);
     require!(rules.time_limit != Some(Span::ZERO), "time_limit", "must be more than 0");

@@ -255,7 +255,7 @@ fn a_replica_has_all_the_room_but_only_its_own_jobs() {
     f.cell
         .changes_since(replica.state().version())
         .unwrap()
-        .for_each(|batch| replica.catch_up(batch, |_| {}));
+        .for_each(|batch| replica.catch_up(batch, |_, _| {}));
     assert_eq!(Vec::from_iter(replica.state().jobs().map(|job| job.id)), [own]);
     assert_eq!(replica.state().room().used(NodeId(0)), amounts("cpu=6"));
     assert_eq!(replica.state().version(), f.state().version());

@@ -50,11 +50,12 @@ impl Fixture {
         let seat = |name: &str, queues: &[&str]| Seat {
             name: name.into(),
             queues: queues.iter().map(|q| (*q).into()).collect(),
+            lending: Lending::ByWeight,
         };
         let mut fixture = Self::unconfigured();
         let queues: Vec<_> = queues.iter().map(|keys| table(keys)).collect();
         fixture
-            .step(|cell| cell.configure(&queues, &[seat("a", &["a", "default"]), seat("b", &["b"])]))
+            .step(|cell| cell.configure(&queues.into(), &[seat("a", &["a", "default"]), seat("b", &["b"])]))
             .unwrap();
         fixture
     }

@@ -7,8 +7,11 @@ use crate::fixture::*;
 fn ask_for_hold(f: &mut Fixture, job: JobId, evictions: &[AttemptId]) -> Option<Refusal> {
     let nodes = f.state().room().nodes().map(|(id, _)| id).collect();
     let mut proposal = f.proposal(job);
-    proposal.transactions[0].hold =
-        Some(Box::new(HoldRequest { stage: StageIndex(0), nodes, evictions: evictions.into() }));
+    proposal.transactions[0].hold = Some(Box::new(HoldRequest {
+        stage: StageIndex(0),
+        nodes,
+        evictions: if evictions.is_empty() { Evictions::None } else { Evictions::Named(evictions.into()) },
+    }));
     f.commit(&proposal).hold_refusal
 }
 
@@ -124,7 +127,10 @@ fn a_holder_at_its_limit_keeps_its_headroom_and_lends_the_nodes() {
 }
 
 fn preempting() -> Fixture {
-    let mut f = Fixture::new(&["name = 'a', preempt = true", "name = 'b', preempt = true"]);
+    let mut f = Fixture::new(&[
+        "name = 'a', preempt = true, min_run_time = 0",
+        "name = 'b', preempt = true, min_run_time = 0",
+    ]);
     f.node("cpu=8");
     f
 }
@@ -150,7 +156,10 @@ fn pitfall_freed_space_stolen() {
 
 #[test]
 fn pitfall_eviction_for_nothing() {
-    let mut f = Fixture::new(&["name = 'a', preempt = true, guarantee = '50%', limit = '50%'"]);
+    let mut f = Fixture::new(&[
+        "name = 'a', preempt = true, min_run_time = 0, guarantee = '50%', limit = '50%'",
+        "name = 'b', min_run_time = 0",
+    ]);
     f.node("cpu=8");
     let (_own, other) = (f.start("queue = 'a', cpu = 2", &[0]), f.start("queue = 'b', count = 6", &[0; 6]));
     let victims = ids(&f, other);
@@ -206,7 +215,7 @@ fn pitfall_half_a_gang_evicted() {
 }
 
 fn stand(f: &mut Fixture, job: JobId, nodes: Option<&[NodeId]>) -> bool {
-    let claim = StandingClaim { stage: stage(job), tasks: 100, nodes: nodes.map(Into::into) };
+    let claim = StandingClaim { nodes: nodes.map(Into::into), ..StandingClaim::anywhere(stage(job), 100) };
     let proposal = Proposal { standing: vec![claim], transactions: Vec::new(), ..f.proposal(job) };
     f.step(|cell| cell.commit(&proposal)).is_contended
 }

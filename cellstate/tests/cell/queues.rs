@@ -7,9 +7,13 @@ use crate::fixture::*;
 fn layout(queues: &[&str], seats: &[(&str, &str)]) -> Result<Layout, Invalid> {
     let seats: Vec<_> = seats
         .iter()
-        .map(|(name, queue)| Seat { name: (*name).into(), queues: vec![(*queue).into()] })
+        .map(|(name, queue)| Seat {
+            name: (*name).into(),
+            queues: vec![(*queue).into()],
+            lending: Lending::ByWeight,
+        })
         .collect();
-    Layout::default().reconfigured(&Vec::from_iter(queues.iter().map(|keys| table(keys))), &seats)
+    Layout::default().reconfigured(&Vec::from_iter(queues.iter().map(|keys| table(keys))).into(), &seats)
 }
 
 #[test]
@@ -83,9 +87,12 @@ fn a_bad_tree_is_refused_with_its_place() {
 #[test]
 fn two_schedulers_cannot_spend_the_same_headroom() {
     let mut f = Fixture::unconfigured();
-    let seats =
-        ["x", "y"].map(|name| Seat { name: name.into(), queues: vec![format!("team.{name}").into()] });
-    f.step(|cell| cell.configure(&[table("name = 'team', limit = '50%'")], &seats)).unwrap();
+    let seats = ["x", "y"].map(|name| Seat {
+        name: name.into(),
+        queues: vec![format!("team.{name}").into()],
+        lending: Lending::ByWeight,
+    });
+    f.step(|cell| cell.configure(&vec![table("name = 'team', limit = '50%'")].into(), &seats)).unwrap();
     ["cpu=4"; 2].into_iter().for_each(|capacity| _ = f.node(capacity));
     let jobs = ["x", "y"].map(|leaf| f.submit(&format!("queue = 'team.{leaf}', cpu = 3")));
     let proposals = [f.claims(jobs[0], &[0]), f.claims(jobs[1], &[1])];
@@ -156,11 +163,14 @@ fn a_queue_checks_and_completes_what_is_submitted() {
 fn no_configuration_strands_a_job() {
     let mut f = Fixture::new(&[]);
     let job = f.submit("queue = 'b'");
-    let only_a = [Seat { name: "a".into(), queues: vec!["a".into()] }];
+    let only_a = [Seat { name: "a".into(), queues: vec!["a".into()], lending: Lending::ByWeight }];
     assert!(
-        f.step(|cell| cell.configure(&[], &only_a)).unwrap_err().cause.contains("job 1 is unfinished in it")
+        f.step(|cell| cell.configure(&Sharing::default(), &only_a))
+            .unwrap_err()
+            .cause
+            .contains("job 1 is unfinished in it")
     );
     f.cancel(job);
-    f.step(|cell| cell.configure(&[], &only_a)).unwrap();
+    f.step(|cell| cell.configure(&Sharing::default(), &only_a)).unwrap();
     assert!(f.retry(job).unwrap_err().to_string().contains("no longer takes jobs"));
 }

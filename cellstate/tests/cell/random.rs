@@ -38,7 +38,11 @@ fn random_proposal(f: &Fixture, job: JobId, [a, b, c]: [usize; 3]) -> Proposal {
             f.attempts(job).first().iter().for_each(|own| transaction.claims[0].task = Pick::BackupOf(own.id))
         }
         2 | 3 => {
-            let evictions = everyone.get(a % 12).into_iter().copied().collect();
+            let evictions = match everyone.get(a % 12) {
+                _ if a % 3 == 0 => Evictions::Fewest,
+                Some(victim) => Evictions::Named(vec![*victim]),
+                None => Evictions::None,
+            };
             transaction.hold = Some(Box::new(HoldRequest {
                 stage: StageIndex(0),
                 nodes: (0..3).map(NodeId).collect(),
@@ -46,7 +50,7 @@ fn random_proposal(f: &Fixture, job: JobId, [a, b, c]: [usize; 3]) -> Proposal {
             }));
             transaction.claims.clear();
         }
-        _ => proposal.standing.push(StandingClaim { stage: stage(job), tasks: 3, nodes: None }),
+        _ => proposal.standing.push(StandingClaim::anywhere(stage(job), 3)),
     }
     proposal
 }
@@ -99,7 +103,7 @@ proptest! {
 
     #[test]
     fn any_history_keeps_the_invariants(operations in prop::collection::vec((0..32u8, [0..1000usize, 0..1000, 0..1000]), 0..300)) {
-        let mut f = Fixture::new(&["name = 'a', preempt = true, limit = { cpu = 9 }", "name = 'b', preempt = true, user_limit = '50%'"]);
+        let mut f = Fixture::new(&["name = 'a', preempt = true, min_run_time = 0, limit = { cpu = 9 }", "name = 'b', preempt = true, min_run_time = 0, user_limit = '50%'"]);
         (0..3).for_each(|number| join(&mut f, number));
         operations.into_iter().for_each(|(operation, numbers)| operate(&mut f, operation, numbers));
 

@@ -1,4 +1,4 @@
-//! `fifo`: priority, then age. What happens behind a job that must wait is the `backfill` setting.
+//! `fifo`: within each queue, priority and then age. What happens behind a job that must wait is the `backfill` setting.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -6,14 +6,15 @@ use std::collections::BinaryHeap;
 use ohm_cellstate::{AccountId, JobId, QueueId, Span};
 use rustc_hash::FxHashMap;
 
-use crate::{Backfill, Holding, LineId, Policy, Position, Rank, Ranking, Round, SchedulerSpec};
+use crate::{Backfill, Habits, Holding, LineId, Policy, Position, Round, SchedulerSpec};
 
 pub(super) fn build(spec: &SchedulerSpec) -> Box<dyn Policy> {
-    Box::new(Fifo { backfill: spec.backfill })
+    Box::new(Fifo { backfill: spec.backfill, is_plain_omega: !spec.avoid_conflicts })
 }
 
 struct Fifo {
     backfill: Backfill,
+    is_plain_omega: bool,
 }
 
 /// The jobs that compete with a blocked one.
@@ -33,18 +34,15 @@ enum Behind {
 }
 
 impl Policy for Fifo {
-    fn ranking(&self) -> Ranking {
-        |job, _, _| Rank::by_priority(job)
+    fn habits(&self) -> Habits {
+        Habits { ignores_queues: self.is_plain_omega, ..Habits::default() }
     }
 
     fn decide(&mut self, round: &mut Round<'_>) {
-        let front =
-            |round: &mut Round<'_>, user| round.front(user).map(|(head, line)| Reverse((head, line, user)));
-        let mut order: BinaryHeap<_> =
-            round.users().into_iter().filter_map(|user| front(round, user)).collect();
         let mut blocked = FxHashMap::<Followers, Behind>::default();
         let mut shortest_first = BinaryHeap::<Reverse<(Span, Position, LineId)>>::new();
-        while let Some(Reverse((head, id, user))) = order.pop().filter(|_| !round.is_spent()) {
+        while let Some(user) = round.next_user() {
+            let Some((head, id)) = round.front(user) else { continue };
             let line = round.line(id);
             let groups = [Followers::User(user), Followers::Queue(line.queue())];
             let strictest = groups.into_iter().filter_map(|group| Some((group, *blocked.get(&group)?)));
@@ -54,24 +52,25 @@ impl Policy for Fifo {
                     round.defer(user, job);
                 }
                 Some((_, Behind::Backfill)) if self.backfill == Backfill::ShortestFirst => {
-                    shortest_first.push(Reverse((line.time_limit().unwrap_or(Span(i64::MAX)), head, id)));
+                    shortest_first.push(Reverse((line.longest_run(), head, id)));
                     round.pass(user);
                 }
                 behind => {
                     if behind.is_none() && line.is_blocked() {
                         let group = groups[usize::from(!line.is_at_user_limit())];
-                        let has_followers =
-                            !order.is_empty() || round.waiting(user).1 > 1 || round.is_held(id);
+                        let has_followers = round.users_in(line.queue()).len() > 1
+                            || round.lines_of(user) > 1
+                            || round.is_held(id);
                         blocked.extend(
                             self.block(round, id, head.stage.job, has_followers)
                                 .map(|behind| (group, behind)),
                         );
                     }
                     // A line that closes now comes round again, as a blocked one.
-                    if round.line(id).is_open() { _ = round.place(id, u32::MAX) } else { round.pass(user) }
+                    let most = if round.has_no_rival(user) { u32::MAX } else { 1 };
+                    if round.line(id).is_open() { _ = round.place(id, most) } else { round.pass(user) }
                 }
             }
-            order.extend(front(round, user));
         }
         while let Some(Reverse((limit, _, id))) = shortest_first.pop() {
             if round.place(id, u32::MAX) > 0 {
@@ -87,6 +86,12 @@ impl Fifo {
         // Jobs in the head's own line need what it needs, so they cannot overtake it.
         if self.backfill == Backfill::None || !has_followers {
             return Some(wait);
+        }
+        // A hold costs planning, so it is not asked for until something might pass the head.
+        if !round.is_held(line) && round.is_smallest(line) {
+            return Some(Behind::Backfill);
+        } else if !round.is_held(line) && round.is_full() {
+            return Some(if round.is_rehearsal() { wait } else { Behind::Backfill });
         }
         match round.hold(line) {
             Holding::InForce => Some(Behind::Backfill),

@@ -1,30 +1,69 @@
 //! The policies. A new one is a module here and a line in [`POLICIES`].
 
+mod capacity;
 mod fair;
 mod fifo;
+mod weighted;
 
 use std::fmt;
 use std::str::FromStr;
 
-use ohm_cellstate::did_you_mean;
+use ohm_cellstate::{Change, Lending, Ordering, Queue, State, did_you_mean};
 use serde::{Deserialize, Deserializer, de};
 
-use crate::{Ranking, Round, SchedulerSpec};
+use crate::{Placement, Ranking, Round, SchedulerSpec};
 
-/// Decides whose turn it is. Choosing nodes, retrying, parking and explaining are done for it.
+/// Decides what goes next within a queue. Sharing among queues, choosing nodes, retrying, parking, evicting and
+/// explaining are done for it.
 pub trait Policy: Send {
-    /// How jobs are ordered within each line.
-    fn ranking(&self) -> Ranking;
+    fn habits(&self) -> Habits {
+        Habits::default()
+    }
 
-    /// Places tasks from the users' [front lines](Round::front) until the round is spent or none is left.
+    /// Places tasks from the [front line](Round::front) of each [user in turn](Round::next_user).
     ///
     /// It is called a second time, as a rehearsal, to learn which blocked tasks it would place next.
     fn decide(&mut self, round: &mut Round<'_>);
+
+    /// Sees each run of like changes, with the state from before it.
+    fn observe(&mut self, _run: &[Change], _state: &State) {}
+
+    /// Its replica is new, so whatever it has observed must be worked out from this state.
+    fn restart(&mut self, _state: &State) {}
+}
+
+/// What a policy wants of the round.
+#[derive(Clone, Copy, Debug)]
+pub struct Habits {
+    pub ranking: Ranking,
+    /// Whether the users of a leaf take turns by their first job's rank or by their share.
+    pub ordering: fn(&Queue) -> Ordering,
+    /// Delay scheduling: a task passes up room for a while, in the hope of some near its input.
+    pub waits_for_input: bool,
+    /// The queues' shares play no part in whose turn it is.
+    pub ignores_queues: bool,
+}
+
+impl Default for Habits {
+    fn default() -> Self {
+        Self {
+            ranking: |own| own.in_order(Ordering::Fifo),
+            ordering: |_| Ordering::Fifo,
+            waits_for_input: false,
+            ignores_queues: false,
+        }
+    }
 }
 
 type Build = fn(&SchedulerSpec) -> Box<dyn Policy>;
 
-const POLICIES: &[(&str, Build)] = &[("fifo", fifo::build), ("fair", fair::build)];
+/// Each with its default placement.
+const POLICIES: &[(&str, Build, Placement, Lending)] = &[
+    ("fifo", fifo::build, Placement::Pack, Lending::ByWeight),
+    ("fair", fair::build, Placement::Pack, Lending::ByWeight),
+    ("capacity", capacity::build, Placement::Pack, Lending::ByGuarantee),
+    ("weighted", weighted::build, Placement::Score, Lending::ByWeight),
+];
 
 /// The name of a policy that exists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +80,14 @@ impl PolicyName {
 
     pub(crate) fn build(self, spec: &SchedulerSpec) -> Box<dyn Policy> {
         POLICIES[self.0].1(spec)
+    }
+
+    pub(crate) fn placement(self) -> Placement {
+        POLICIES[self.0].2
+    }
+
+    pub(crate) fn lending(self) -> Lending {
+        POLICIES[self.0].3
     }
 }
 

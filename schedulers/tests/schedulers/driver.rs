@@ -10,19 +10,15 @@ use crate::fixture::*;
 pub fn lineup(schedulers: &[&str], queues: &[&str]) -> Lineup {
     Lineup::new(
         schedulers.iter().map(|keys| table(keys)).collect(),
-        queues.iter().map(|keys| table(keys)).collect(),
+        Vec::from_iter(queues.iter().map(|keys| table(keys))).into(),
     )
     .unwrap()
 }
 
 /// The simplest policy.
 pub fn place_everything(round: &mut Round<'_>) {
-    for user in round.users() {
-        while let Some((_, line)) = round.front(user).filter(|_| !round.is_spent()) {
-            if round.place(line, u32::MAX) == 0 {
-                round.pass(user);
-            }
-        }
+    while let Some(user) = round.next_user() {
+        round.serve(user);
     }
 }
 
@@ -47,12 +43,16 @@ impl DerefMut for Driver {
 
 impl Driver {
     pub fn new(schedulers: &[&str], queues: &[&str], nodes: &[&str]) -> Self {
+        Self::of(&lineup(schedulers, queues), nodes)
+    }
+
+    pub fn of(lineup: &Lineup, nodes: &[&str]) -> Self {
         let mut fixture = Fixture::unconfigured();
         let seatings = fixture.step(|cell| {
             for (number, capacity) in nodes.iter().enumerate() {
                 cell.join(NodeSpec::new(&format!("n{number}"), amounts(capacity))).unwrap();
             }
-            lineup(schedulers, queues).install(cell).unwrap()
+            lineup.install(cell).unwrap()
         });
         let schedulers = seatings.into_iter().map(|seating| Scheduler::new(seating, &fixture.cell)).collect();
         Self { fixture, schedulers, results: Vec::new() }

@@ -5,5 +5,8 @@ mod forecasts;
 mod interleavings;
 mod openb;
 mod policies;
+mod preemption;
 mod round;
+mod sharing;
 mod threads;
+mod weighted;

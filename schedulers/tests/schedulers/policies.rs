@@ -125,7 +125,10 @@ fn pitfall_big_job_starves() {
     each_policy(&["cpu=8"], |mut d| {
         (0..10).for_each(|_| (stream("default")(&mut d), d.tick()).0);
         let big = d.run("cpu = 8");
-        assert!(d.wait_of(big, stream("default")) <= 30 + 7);
+        // Under `weighted` its wait must first outweigh its size.
+        let patience = if d.schedulers[0].seating().spec.policy.as_str() == "weighted" { 75 } else { 30 };
+        let wait = d.wait_of(big, stream("default"));
+        assert!(wait <= patience + 7, "{wait}");
     });
 }
 

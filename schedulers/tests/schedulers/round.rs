@@ -113,7 +113,9 @@ fn threads_that_wait_are_given_freed_room_in_turn() {
 #[test]
 fn a_lost_first_choice_falls_back() {
     // The first has no room at home, and the other's tightest fit is its own too.
-    let mut d = Driver::new(&[], &[], &["cpu=0.5", "cpu=1", "cpu=1", "cpu=2"]);
+    let schedulers =
+        ["name = 'a', policy = 'fifo', queues = ['fifo']", "name = 'b', policy = 'fair', queues = ['fair']"];
+    let mut d = Driver::new(&schedulers, &[], &["cpu=0.5", "cpu=1", "cpu=1", "cpu=2"]);
     d.step(|cell| cell.cordon(NodeId(1)));
     let jobs = ["queue = 'fifo'", "queue = 'fair'"].map(|keys| d.submit(keys));
     d.settle();
@@ -160,9 +162,6 @@ fn a_panic_in_a_policy_costs_one_round() {
     static HAS_PANICKED: AtomicBool = AtomicBool::new(false);
     struct Fragile;
     impl Policy for Fragile {
-        fn ranking(&self) -> Ranking {
-            |job, _, _| Rank::by_priority(job)
-        }
         fn decide(&mut self, round: &mut Round<'_>) {
             place_everything(round);
             assert!(

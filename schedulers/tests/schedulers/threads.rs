@@ -65,10 +65,6 @@ fn submit(shared: &SharedCell, jobs: &[String]) {
 struct Thinking(Box<dyn FnMut() + Send>);
 
 impl Policy for Thinking {
-    fn ranking(&self) -> Ranking {
-        |job, _, _| Rank::by_priority(job)
-    }
-
     fn decide(&mut self, round: &mut Round<'_>) {
         place_everything(round);
         self.0();

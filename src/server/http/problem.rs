@@ -56,6 +56,7 @@ impl From<Rejected> for Problem {
     fn from(rejected: Rejected) -> Self {
         let status = match rejected {
             Rejected::Invalid(_) => StatusCode::BAD_REQUEST,
+            Rejected::Forbidden(_) => StatusCode::FORBIDDEN,
             Rejected::NotFound(_) => StatusCode::NOT_FOUND,
             Rejected::Conflict(_) => StatusCode::CONFLICT,
             Rejected::Full(_) => StatusCode::TOO_MANY_REQUESTS,

@@ -1,14 +1,17 @@
-//! The choice of node: pack, spread or random, in the thread's home range first.
+//! The choice of node: pack, spread, random or score, in the thread's home range first.
+
+mod score;
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
 use ohm_cellstate::limits::MAX_FALLBACKS;
-use ohm_cellstate::{Amounts, Ask, BLOCK, Charge, Fallbacks, NodeId, Room, ShapeId, nodes_in};
+use ohm_cellstate::{Amounts, Ask, BLOCK, Charge, Fallbacks, NodeId, Profile, Room, ShapeId, nodes_in};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use smallvec::SmallVec;
 
+use self::score::Scores;
 use crate::territory::Territory;
 use crate::{Placement, Seating};
 
@@ -21,7 +24,9 @@ const BLIND_DRAWS: usize = 8;
 const FALLBACKS_PER_BLOCK: usize = 4;
 /// A hold's nodes are the emptiest of this many times as many that could take the task.
 const HOLD_SAMPLE: usize = 8;
-const HOLD_NODES: usize = 128;
+/// In a large cell, where room soon comes free elsewhere too, they are fewer, and so quicker to plan.
+const HOLD_NODES: [usize; 2] = [128, 8];
+const LARGE_CELL: usize = 2048;
 
 type Bits = Vec<u64>;
 
@@ -41,16 +46,18 @@ struct Leads {
 }
 
 /// What decides whether a node will do for the task in hand.
-struct Gate<'a> {
-    room: &'a Room,
-    ask: &'a Ask,
-    avoid: &'a [NodeId],
+pub(crate) struct Gate<'a> {
+    pub room: &'a Room,
+    pub ask: &'a Ask,
+    pub avoid: &'a [NodeId],
+    pub heeds_load: bool,
 }
 
 impl Gate<'_> {
     #[inline(always)]
-    fn admit(&self, node: NodeId) -> Option<Charge> {
-        if !self.avoid.is_empty() && self.avoid.contains(&node) {
+    pub fn admit(&self, node: NodeId) -> Option<Charge> {
+        let is_avoided = !self.avoid.is_empty() && self.avoid.contains(&node);
+        if is_avoided || self.heeds_load && !self.room.is_within_offer(self.ask.shape, node) {
             None
         } else {
             self.room.admit(self.ask, node)
@@ -108,8 +115,9 @@ pub(crate) struct Chooser {
     weights: [f32; 3],
     last_packed: Option<ShapeId>,
     cursor: usize,
-    /// Where [`Chooser::has_room_for`] last found some.
-    roomy_block: usize,
+    /// What [`Chooser::has_room_for`] was last asked, and what it knows.
+    least: (Amounts, Leads),
+    scores: Scores,
 }
 
 impl Chooser {
@@ -117,7 +125,7 @@ impl Chooser {
         let mut rng = ChaCha8Rng::seed_from_u64(seating.seed);
         rng.set_stream(seating.home as u64);
         Self {
-            placement: seating.spec.placement,
+            placement: seating.spec.placement(),
             territory: Territory::of(seating),
             rng,
             leads: Vec::new(),
@@ -127,7 +135,8 @@ impl Chooser {
             weights: [0.0; 3],
             last_packed: None,
             cursor: 0,
-            roomy_block: 0,
+            least: Default::default(),
+            scores: Scores::default(),
         }
     }
 
@@ -199,15 +208,30 @@ impl Chooser {
 
     /// Whether any node that takes work has these amounts free.
     pub fn has_room_for(&mut self, room: &Room, amounts: &Amounts) -> bool {
-        let mut blocks = (self.roomy_block..room.blocks()).chain(0..self.roomy_block);
-        let found = blocks.find(|block| room.fitting(amounts, *block) != 0);
-        self.roomy_block = found.unwrap_or(0);
-        found.is_some()
+        let (known_for, leads) = &mut self.least;
+        if !amounts.covers(known_for) {
+            *leads = Leads::default();
+        }
+        known_for.clone_from(amounts);
+        leads.update(room, &self.freed, self.generation, self.node_epoch);
+        leads.blocks.iter_mut().enumerate().any(|(word, bits)| {
+            nodes_in(word, *bits & within(word, &(0..room.blocks()))).map(NodeId::index).any(|block| {
+                let has_room = room.fitting(amounts, block) != 0;
+                *bits &= !(u64::from(!has_room) << (block % 64));
+                has_room
+            })
+        })
+    }
+
+    /// Whether it keeps within what nodes offer under their load.
+    #[inline]
+    pub fn heeds_load(&self) -> bool {
+        self.placement == Placement::Score
     }
 
     #[inline(always)]
-    pub fn choose(&mut self, room: &Room, ask: &Ask, avoid: &[NodeId]) -> Option<Charge> {
-        let gate = &Gate { room, ask, avoid };
+    pub fn choose(&mut self, gate: &Gate<'_>, profile: Option<Profile>) -> Option<Charge> {
+        let Gate { room, ask, .. } = *gate;
         match self.placement {
             Placement::Pack => {
                 let is_after_another = self.last_packed.replace(ask.shape) != Some(ask.shape);
@@ -221,6 +245,12 @@ impl Chooser {
                 self.cursor += BLOCK;
                 let cursor = self.cursor;
                 self.search(room, ask.shape).spread(cursor, gate)
+            }
+            Placement::Score => {
+                let mut scores = std::mem::take(&mut self.scores);
+                let charge = scores.choose(&mut self.search(room, ask.shape), profile, gate);
+                self.scores = scores;
+                charge
             }
             Placement::Random => {
                 let home = self.territory.ranges()[0].clone();
@@ -280,9 +310,13 @@ impl Chooser {
 
     /// Where to ask for a hold for so many tasks: the emptiest of a sample of the nodes that could take one.
     pub fn hold_nodes(&mut self, room: &Room, shape: ShapeId, tasks: u32) -> Vec<NodeId> {
-        let wanted = HOLD_NODES.max(4 * tasks as usize);
+        let wanted = HOLD_NODES[usize::from(room.node_slots() > LARGE_CELL)].max(4 * tasks as usize);
+        // Each from another place, or all holds would count on the same room.
+        let start =
+            if room.node_slots() > LARGE_CELL { self.rng.random_range(0..room.node_slots()) } else { 0 };
         let could_hold = |node: &NodeId| room.is_open(*node) && room.could_hold(shape, *node).is_ok();
-        let nodes = self.territory.ranges().iter().cloned().flatten().map(NodeId::from_index);
+        let all = || self.territory.ranges().iter().cloned().flatten();
+        let nodes = all().skip(start).chain(all().take(start)).map(NodeId::from_index);
         let mut nodes: Vec<_> = nodes.filter(could_hold).take(HOLD_SAMPLE * wanted).collect();
         if nodes.len() > wanted {
             nodes.select_nth_unstable_by(wanted, |a, b| {
@@ -308,21 +342,26 @@ impl Chooser {
         if shape.index() >= self.leads.len() {
             self.leads.resize(shape.index() + 1, Leads::default());
         }
-        let leads = &mut self.leads[shape.index()];
-        let missed = (self.generation - leads.generation) as usize;
-        if leads.node_epoch != self.node_epoch {
-            leads.eligible.clear();
+        self.leads[shape.index()].update(room, &self.freed, self.generation, self.node_epoch);
+    }
+}
+
+impl Leads {
+    fn update(&mut self, room: &Room, freed: &VecDeque<Bits>, generation: u64, node_epoch: u64) {
+        let missed = (generation - self.generation) as usize;
+        if self.node_epoch != node_epoch {
+            self.eligible.clear();
         }
-        if leads.node_epoch != self.node_epoch || missed >= self.freed.len() {
-            leads.blocks.clear();
-            leads.blocks.resize(room.blocks().div_ceil(64), u64::MAX);
+        if self.node_epoch != node_epoch || missed >= freed.len() {
+            self.blocks.clear();
+            self.blocks.resize(room.blocks().div_ceil(64), u64::MAX);
         } else {
-            for freed in self.freed.iter().rev().skip(1).take(missed) {
-                leads.blocks.iter_mut().zip(freed).for_each(|(blocks, freed)| *blocks |= freed);
+            for freed in freed.iter().rev().skip(1).take(missed) {
+                self.blocks.iter_mut().zip(freed).for_each(|(blocks, freed)| *blocks |= freed);
             }
         }
-        (leads.generation, leads.node_epoch) = (self.generation, self.node_epoch);
-        (leads.tightest, leads.full_homes) = (Ties::default(), 0);
+        (self.generation, self.node_epoch) = (generation, node_epoch);
+        (self.tightest, self.full_homes) = (Ties::default(), 0);
     }
 }
 
@@ -430,6 +469,11 @@ impl Search<'_> {
             let leads = nodes_in(0, (self.leads.blocks[word] & within(word, &blocks)).reverse_bits());
             leads.map(|bit| word * 64 + 63 - bit.index()).find_map(|block| self.look(block, &nodes))
         })
+    }
+
+    #[inline]
+    fn may_have_room(&self, block: usize) -> bool {
+        self.leads.blocks[block / 64] >> (block % 64) & 1 == 1
     }
 
     #[inline]

@@ -1,107 +1,26 @@
 //! The queue tree, and which scheduler serves each leaf.
 
+mod access;
+mod bound;
+mod reclaim;
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use self::access::Access;
+pub use self::access::Gate;
+pub use self::bound::Bound;
+pub(crate) use self::bound::WHOLE;
 use crate::limits::{MAX_QUEUE_DEPTH, MAX_QUEUES, MAX_SCHEDULERS};
 use crate::{
-    Amounts, Bytes, Invalid, Milli, Name, QueueId, QueueSpec, Quota, Resource, SchedulerId, Span, check_name,
-    did_you_mean, require,
+    Bytes, Invalid, Milli, Name, Ordering, Principal, QueueId, QueueSpec, Quota, SchedulerId, Sharing, Span,
+    check_name, did_you_mean, require,
 };
 
-/// 100%, in the billionths that fractions are counted in.
-pub(crate) const WHOLE: i64 = 1_000_000_000;
-/// Thirds written as 33.34% may overshoot by this much, as YARN allows.
-const ROUNDING_ALLOWANCE: i64 = WHOLE / 2000;
 const MAX_WEIGHT: Milli = Milli::whole(1_000_000);
-
-/// A guarantee or a limit: fixed amounts of some resources, and a fraction of the cell for the others.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Bound {
-    fraction: i64,
-    fixed: Vec<(Resource, i64)>,
-}
-
-impl Bound {
-    const ALL: Self = Self { fraction: WHOLE, fixed: Vec::new() };
-    const NOTHING: Self = Self { fraction: 0, fixed: Vec::new() };
-
-    /// In percent of the cell, unless it names amounts.
-    pub fn percent(&self) -> Option<f64> {
-        self.fixed.is_empty().then(|| self.fraction as f64 * 100.0 / WHOLE as f64)
-    }
-
-    pub fn fixed(&self) -> &[(Resource, i64)] {
-        &self.fixed
-    }
-
-    pub fn of(&self, resource: &Resource, cell: &Amounts) -> i64 {
-        self.fixed_amount(resource).unwrap_or_else(|| part(cell.get(resource), self.fraction))
-    }
-
-    pub(crate) fn is_nothing(&self) -> bool {
-        self.fraction == 0 && self.fixed.iter().all(|(_, amount)| *amount == 0)
-    }
-
-    /// The first resource of `demand` that would go over this limit, on top of `used`.
-    /// The whole cell is no limit: what lacks then is room, and the refusal should say so.
-    pub(crate) fn first_exceeded(
-        &self,
-        used: &Amounts,
-        demand: &Amounts,
-        cell: &Amounts,
-    ) -> Option<Resource> {
-        let exceeds = |(resource, asked): &(Resource, i64)| {
-            (self.fraction < WHOLE || self.fixed_amount(resource).is_some())
-                && used.get(resource).saturating_add(*asked) > self.of(resource, cell)
-        };
-        demand.iter().find(exceeds).map(|(resource, _)| resource)
-    }
-
-    fn fixed_amount(&self, resource: &Resource) -> Option<i64> {
-        self.fixed.iter().find(|(own, _)| own == resource).map(|(_, amount)| *amount)
-    }
-
-    /// What `quota` comes to inside this bound. Resources that it does not name get `unnamed`'s fraction.
-    fn narrowed(&self, quota: &Quota, unnamed: &Self) -> Self {
-        match quota {
-            Quota::Relative(fraction) => Self {
-                fraction: part(self.fraction, *fraction),
-                fixed: self
-                    .fixed
-                    .iter()
-                    .map(|(name, amount)| (name.clone(), part(*amount, *fraction)))
-                    .collect(),
-            },
-            Quota::Absolute(amounts) => Self { fraction: unnamed.fraction, fixed: amounts.clone() },
-        }
-    }
-
-    fn add(&mut self, other: &Self) {
-        self.fraction += other.fraction;
-        for (resource, amount) in &other.fixed {
-            match self.fixed.iter_mut().find(|(own, _)| own == resource) {
-                Some((_, own)) => *own = own.saturating_add(*amount),
-                None => self.fixed.push((resource.clone(), *amount)),
-            }
-        }
-    }
-
-    /// Whether this is plainly more than `other`, whatever the size of the cell.
-    fn exceeds(&self, other: &Self) -> bool {
-        let over = |(resource, amount): &(Resource, i64)| {
-            other
-                .fixed_amount(resource)
-                .is_some_and(|limit| *amount > part(limit, WHOLE + ROUNDING_ALLOWANCE))
-        };
-        self.fraction > other.fraction + ROUNDING_ALLOWANCE || self.fixed.iter().any(over)
-    }
-}
-
-fn part(amount: i64, billionths: i64) -> i64 {
-    (i128::from(amount) * i128::from(billionths) / i128::from(WHOLE)).try_into().unwrap_or(i64::MAX)
-}
+/// A shorter one would have the cell write down its use several times a second.
+const SHORTEST_HALF_LIFE: Span = Span::from_secs(10);
 
 /// A queue with everything that it inherits filled in.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -117,8 +36,20 @@ pub struct Queue {
     pub limit: Option<Bound>,
     /// For each user in each leaf below.
     pub user_limit: Option<Bound>,
+    /// If `user_limit` is a multiple of the guarantee. As in YARN, a user may then pass it by one task.
+    pub user_limit_factor: Option<Milli>,
+    /// The part of the queue that a user may have however many others wait.
+    pub min_user_share: Option<Milli>,
+    pub ordering: Option<Ordering>,
     pub max_jobs: Option<u32>,
+    pub user_max_jobs: Option<u32>,
+    pub max_running_jobs: Option<u32>,
+    /// Only where stated, as is `admin`; those of the ancestors count too.
+    pub submit: Option<Vec<Principal>>,
+    pub admin: Vec<Principal>,
     pub preempt: bool,
+    /// Its tasks are not evicted sooner.
+    pub min_run_time: Span,
     pub allow_unpreemptible: bool,
     pub max_priority: Option<i32>,
     pub max_time: Option<Span>,
@@ -137,8 +68,16 @@ impl Queue {
             guarantee: None,
             limit: None,
             user_limit: None,
+            user_limit_factor: None,
+            min_user_share: None,
+            ordering: None,
             max_jobs: None,
+            user_max_jobs: None,
+            max_running_jobs: None,
+            submit: None,
+            admin: Vec::new(),
             preempt: false,
+            min_run_time: Span::from_secs(10),
             allow_unpreemptible: true,
             max_priority: None,
             max_time: None,
@@ -154,6 +93,15 @@ pub struct Seat {
     pub name: Name,
     /// Leaves or whole subtrees; the empty path is the whole tree.
     pub queues: Vec<Name>,
+    pub lending: Lending,
+}
+
+/// How a scheduler's queues divide room that is beyond their guarantees.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Lending {
+    #[default]
+    ByWeight,
+    ByGuarantee,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -163,19 +111,24 @@ pub struct Layout {
     by_name: BTreeMap<Name, QueueId>,
     /// Ids are likewise kept by name; the flag says whether the scheduler is still configured.
     schedulers: Vec<(Name, bool)>,
+    access: Access,
+    half_life: Option<Span>,
 }
 
 impl Default for Layout {
     fn default() -> Self {
-        Self { queues: vec![Queue::root()], by_name: BTreeMap::new(), schedulers: Vec::new() }
+        let (by_name, schedulers, access, half_life) = Default::default();
+        Self { queues: vec![Queue::root()], by_name, schedulers, access, half_life }
     }
 }
 
 impl Layout {
     /// The layout that follows this one. A queue that only a scheduler names is implied, like a parent.
-    pub fn reconfigured(&self, specs: &[QueueSpec], seats: &[Seat]) -> Result<Self, Invalid> {
-        let specs = with_implied(specs, seats)?;
-        let mut next = Self { by_name: BTreeMap::new(), ..self.clone() };
+    pub fn reconfigured(&self, sharing: &Sharing, seats: &[Seat]) -> Result<Self, Invalid> {
+        let (specs, half_life) = (with_implied(&sharing.queues, seats)?, sharing.half_life);
+        let is_long_enough = half_life.is_none_or(|span| span >= SHORTEST_HALF_LIFE);
+        require!(is_long_enough, "half_life", "must be at least {SHORTEST_HALF_LIFE}");
+        let mut next = Self { by_name: BTreeMap::new(), half_life, ..self.clone() };
         next.queues.iter_mut().for_each(|queue| queue.scheduler = None);
         let known: BTreeMap<_, _> = self.queues.iter().map(|queue| &queue.name).zip(0..).collect();
         // A path sorts after its prefixes, so parents come first.
@@ -190,6 +143,8 @@ impl Layout {
         }
         next.sum_guarantees()?;
         next.seat(seats)?;
+        next.weigh_by_guarantees(&specs, seats);
+        next.set_access(sharing)?;
         Ok(next)
     }
 
@@ -213,6 +168,22 @@ impl Layout {
             "is above the limit"
         );
         let user_limit = spec.user_limit.as_ref().map(|quota| ceiling.narrowed(quota, ceiling));
+        let has_both = spec.user_limit.is_some() && spec.user_limit_factor.is_some();
+        require!(!has_both, "user_limit_factor", "cannot go with `user_limit`");
+        require!(
+            spec.user_limit_factor <= Some(MAX_WEIGHT),
+            "user_limit_factor",
+            "is over the limit of {MAX_WEIGHT}"
+        );
+        let user_limit_factor =
+            spec.user_limit_factor.or(parent.user_limit_factor).filter(|_| user_limit.is_none());
+        let by_factor = |factor| guarantee.as_ref().unwrap_or(&Bound::NOTHING).times(factor);
+        let user_limit = user_limit.or(user_limit_factor.map(by_factor));
+        let min_user_share = match spec.min_user_share {
+            Some(Quota::Relative(billionths)) => Some(Milli(billionths * Milli::ONE.0 / WHOLE)),
+            Some(Quota::Absolute(_)) => return Err(Invalid::new("min_user_share", "must be a percentage")),
+            None => parent.min_user_share,
+        };
         Ok(Queue {
             name: spec.name.clone(),
             parent: Some(parent_id),
@@ -222,7 +193,15 @@ impl Layout {
             guarantee,
             user_limit: user_limit.or_else(|| parent.user_limit.clone()),
             limit,
+            user_limit_factor,
+            min_user_share,
+            ordering: spec.ordering.or(parent.ordering),
             max_jobs: spec.max_jobs,
+            user_max_jobs: spec.user_max_jobs.or(parent.user_max_jobs),
+            max_running_jobs: spec.max_running_jobs,
+            submit: spec.submit.clone(),
+            admin: spec.admin.clone(),
+            min_run_time: spec.min_run_time.unwrap_or(parent.min_run_time),
             preempt: spec.preempt.unwrap_or(parent.preempt),
             allow_unpreemptible: spec.allow_unpreemptible.unwrap_or(parent.allow_unpreemptible),
             max_priority: spec.max_priority.into_iter().chain(parent.max_priority).min(),
@@ -292,6 +271,36 @@ impl Layout {
         Ok(())
     }
 
+    /// Siblings that state no weight, and that have only [`Lending::ByGuarantee`] below them, pool their weights and
+    /// divide them by guarantee. Shares, standing claims and evictions then need no second rule for them.
+    fn weigh_by_guarantees(&mut self, specs: &BTreeMap<Name, QueueSpec>, seats: &[Seat]) {
+        let mut lends_by_weight = vec![false; self.queues.len()];
+        let mut pools = BTreeMap::<QueueId, Vec<QueueId>>::new();
+        for (name, id) in self.by_name.iter().rev() {
+            let queue = self.queue(*id);
+            let seat = queue
+                .scheduler
+                .and_then(|own| seats.iter().find(|seat| seat.name == *self.scheduler_name(own)));
+            let parent = queue.parent.unwrap_or(QueueId::ROOT);
+            if lends_by_weight[id.index()] || seat.is_some_and(|seat| seat.lending == Lending::ByWeight) {
+                lends_by_weight[parent.index()] = true;
+            } else if specs[name].weight.is_none() {
+                pools.entry(parent).or_default().push(*id);
+            }
+        }
+        for pool in pools.into_values() {
+            let nothing = Bound::NOTHING;
+            let guarantees = pool.iter().map(|id| self.queue(*id).guarantee.as_ref().unwrap_or(&nothing));
+            let sizes = Bound::sizes(&Vec::from_iter(guarantees)).unwrap_or_default();
+            let total: f64 = sizes.iter().map(|size| *size as f64).sum();
+            let pooled = Milli::whole(pool.len() as i64).0 as f64;
+            for (id, size) in pool.iter().zip(sizes).filter(|_| total > 0.0) {
+                let weight = (pooled * size as f64 / total).round() as i64;
+                self.queues[id.index()].weight = Milli(weight.max(size.signum()));
+            }
+        }
+    }
+
     fn seat_id(&mut self, name: &Name) -> SchedulerId {
         self.scheduler_id(name).unwrap_or_else(|| {
             if self.schedulers.len() < MAX_SCHEDULERS {
@@ -306,6 +315,10 @@ impl Layout {
 
     pub fn queue(&self, id: QueueId) -> &Queue {
         &self.queues[id.index()]
+    }
+
+    pub fn half_life(&self) -> Option<Span> {
+        self.half_life
     }
 
     /// One more than the highest queue id.

@@ -1,0 +1,155 @@
+//! The comparison of policies as JSON, as tables and as a page.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+use maud::html;
+use serde::Serialize;
+
+use super::workloads::Workload;
+use crate::backlog::{Measured, Size};
+use crate::lab::{self, Outcome, Run};
+use crate::report::{self, Chart, Series, Table, Unit};
+use crate::sim::RunResult;
+
+/// For each workload that did not run, the files that it needs.
+type LeftOut = BTreeMap<&'static str, &'static [&'static str]>;
+
+#[derive(Default)]
+pub struct Findings {
+    pub(super) studies: Vec<(&'static Workload, Vec<Outcome>)>,
+    pub(super) speeds: Vec<Measured>,
+    pub(super) left_out: LeftOut,
+}
+
+/// Keeps what virtual time gave apart from what a real thread did.
+#[derive(Serialize)]
+struct Document<'a> {
+    simulated: BTreeMap<&'static str, Vec<Run<'a>>>,
+    measured: &'a [Measured],
+    left_out: &'a LeftOut,
+}
+
+/// With 1 if more is better, -1 if less is, and 0 if neither.
+type Column = (&'static str, Unit, f64, fn(&RunResult) -> Option<f64>);
+
+const COLUMNS: [Column; 9] = [
+    (">Mean flow", Unit::Seconds, -1.0, |run| run.mean_flow_s),
+    (">Slowdown", Unit::Number, -1.0, |run| run.mean_bounded_slowdown),
+    (">Fairness", Unit::Number, 1.0, |run| run.fairness),
+    (">Longest wait", Unit::Seconds, -1.0, |run| {
+        run.queues.iter().map(|queue| queue.wait_max_s).reduce(f64::max)
+    }),
+    (">Local", Unit::Percent, 1.0, |run| run.local_input_fraction),
+    (">Deadlines met", Unit::Percent, 1.0, |run| run.late_fraction().map(|late| 1.0 - late)),
+    (">CPU", Unit::Percent, 0.0, |run| Some(run.cpu_utilization)),
+    (">Makespan", Unit::Seconds, -1.0, |run| Some(run.makespan_s)),
+    (">Unfinished", Unit::Count, 0.0, |run| (run.jobs_unfinished > 0).then_some(run.jobs_unfinished as f64)),
+];
+
+/// A star marks the best of a column, unless all are alike.
+fn study_table(outcomes: &[Outcome]) -> Table {
+    let cell = |outcome: &Outcome, (_, unit, sense, figure): &Column| {
+        let (own, all) =
+            (unit.or_dash(outcome.mean(figure)), || outcomes.iter().filter_map(|other| other.mean(figure)));
+        let best = unit.or_dash(all().max_by(|a, b| (a * sense).total_cmp(&(b * sense))));
+        let is_best = *sense != 0.0 && own == best && !all().map(|figure| unit.show(figure)).all_equal();
+        if is_best { format!("* {own}") } else { own }
+    };
+    let row = |outcome: &Outcome| {
+        [outcome.label.scenario.clone()]
+            .into_iter()
+            .chain(COLUMNS.iter().map(|column| cell(outcome, column)))
+            .collect()
+    };
+    Table::new(["Scheduling"].into_iter().chain(COLUMNS.map(|column| column.0)), outcomes.iter().map(row))
+}
+
+fn seeds(outcomes: &[Outcome]) -> String {
+    match outcomes[0].runs.len() {
+        1 => "simulated".into(),
+        seeds => format!("simulated; mean of {seeds} seeds"),
+    }
+}
+
+impl Findings {
+    pub fn document(&self) -> impl Serialize {
+        let simulated =
+            self.studies.iter().map(|(workload, outcomes)| (workload.name, lab::runs(outcomes))).collect();
+        Document { simulated, measured: &self.speeds, left_out: &self.left_out }
+    }
+
+    pub fn tables(&self) -> Vec<(String, Table)> {
+        let study = |(workload, outcomes): &(&Workload, Vec<_>)| {
+            (format!("{} ({})", workload.name, seeds(outcomes)), study_table(outcomes))
+        };
+        self.studies.iter().map(study).chain(self.speed_table()).collect()
+    }
+
+    pub fn notes(&self) -> Vec<String> {
+        let missing = format!(
+            "Left out, since --traces names no directory with their files: {}.",
+            self.left_out.keys().join(", ")
+        );
+        let notes = [
+            (!self.studies.is_empty(), "A star marks the best.".into()),
+            (!self.left_out.is_empty(), missing),
+        ];
+        notes.into_iter().filter_map(|(applies, note)| applies.then_some(note)).collect()
+    }
+
+    fn speed_table(&self) -> Option<(String, Table)> {
+        let Size { queues, nodes, waiting_jobs, .. } = self.speeds.first()?.size;
+        let [queues, nodes, jobs] = [queues, nodes, waiting_jobs].map(|count| Unit::Count.show(count.into()));
+        let row = |own: &Measured| {
+            let Size { largest_job, ends_per_round, .. } = own.size;
+            let tasks = if largest_job == 1 { "1".into() } else { format!("1 to {largest_job}") };
+            let rates = [own.filling_per_s, own.in_rounds_per_s, own.placements_per_s]
+                .map(|rate| Unit::Count.show(rate as f64));
+            [own.policy.into(), tasks, ends_per_round.to_string()].into_iter().chain(rates).collect()
+        };
+        let headings = [
+            "Policy",
+            ">Tasks in a job",
+            ">Ends in a round",
+            ">Filling the cell",
+            ">Full",
+            ">With ends and submissions",
+        ];
+        let title = format!(
+            "Tasks placed a second, with {queues} queues, {nodes} nodes and {jobs} waiting jobs (measured in memory)"
+        );
+        Some((title, Table::new(headings, self.speeds.iter().map(row))))
+    }
+
+    pub fn report(&self) -> String {
+        let waits = |outcomes: &[Outcome], at: usize, title: &str| {
+            let series = outcomes.iter().filter_map(|outcome| {
+                Some(Series::exact(
+                    &outcome.label.scenario,
+                    outcome.runs[0].queues.get(at)?.waits.iter().copied(),
+                ))
+            });
+            let (x_unit, y_unit) = (Unit::Seconds, Unit::Percent);
+            html! { (Chart { title, x_name: "wait", x_unit, x_marks: Vec::new(), y_unit, series: series.collect() }) }
+        };
+        let body = html! {
+            p { "Flow is the time from a job's submission to its end, and slowdown is that over the time that it would take alone, or over 10 s. "
+                "Fairness is Jain's index of the jobs' slowdowns, inverted; it is 1 if all are slowed alike. Plots are of the first seed. " (self.notes().join(" ")) }
+            @for (workload, outcomes) in &self.studies {
+                h2 { (workload.name) " " span.tag { (seeds(outcomes)) } }
+                p { (workload.text) }
+                (study_table(outcomes))
+                div.plots { @for (at, queue) in outcomes[0].runs[0].queues.iter().enumerate().take(2).filter(|(_, own)| own.wait_max_s > 0.0) {
+                    (waits(outcomes, at, &format!("Jobs of queue {} that waited no longer", queue.name)))
+                } }
+            }
+            @if let Some((title, table)) = self.speed_table() {
+                h2 { "speed " span.tag.measured { "measured" } }
+                p { (title) ". One thread runs the rounds, and also ends the tasks and submits the jobs." }
+                (table)
+            }
+        };
+        report::page("ohm bench policies", body)
+    }
+}

@@ -1,0 +1,81 @@
+//! Tasks and their input, in virtual time.
+
+use itertools::Itertools;
+use ohm_schedulers::PolicyName;
+
+use crate::harness::*;
+
+const CELL: &str = "[[node]]\ncount = 50\ncpu = 1\nracks = 5\n";
+
+#[test]
+fn every_policy_puts_tasks_by_their_input_and_a_reduce_by_its_maps() {
+    let job = "[[job]]\n[[job.stage]]\nname = 'map'\ncount = 3\nduration = 10\n\
+        inputs = [{ size = '1G', nodes = ['n-31'] }, { size = '1G', nodes = ['n-31', 'n-7'] }, { size = '1G', nodes = ['n-36'] }]\n\
+        [[job.stage]]\nname = 'reduce'\nafter = ['map']\nduration = 10\n";
+    for policy in PolicyName::all() {
+        let (result, attempts) = follow(&format!("{CELL}{job}"), &format!("job.queue={policy}"), None);
+        let nodes = Vec::from_iter(attempts.iter().map(|attempt| &*attempt.node));
+        assert_eq!(nodes[..3].iter().sorted().join(" "), "n-31 n-36 n-7", "{policy}");
+        assert_eq!(
+            (nodes[3], result.makespan_s, result.local_input_fraction),
+            ("n-31", 20.0, Some(1.0)),
+            "{policy}"
+        );
+    }
+}
+
+/// Twenty slots a second come free, and the reader's node is busy until `busy_until`.
+fn reader(busy_until: f64, settings: &str) -> (String, f64) {
+    let jobs = format!(
+        "[[job]]\nduration = {busy_until}\nselector = {{ node = 'n-3' }}\n\
+        [[job]]\ncount = 3000\nduration = 2.4\nuser = 'other'\n\
+        [[job]]\nname = 'reader'\nat = 100\nuser = 'reader'\nduration = 1\ninputs = [{{ size = '1G', nodes = ['n-3'] }}]\n"
+    );
+    let attempt = follow(&format!("{CELL}{jobs}"), settings, None)
+        .1
+        .into_iter()
+        .find(|own| own.job == "reader")
+        .unwrap();
+    (attempt.node, attempt.start)
+}
+
+#[test]
+fn fair_waits_a_bounded_time_for_the_node_and_then_takes_the_rack() {
+    assert_eq!(reader(105.0, ""), ("n-3".into(), 105.0));
+    let (node, start) = reader(999.0, "");
+    assert!(
+        node[2..].parse::<u32>().unwrap() % 5 == 3 && (105.0..113.3).contains(&start),
+        "{node} at {start}"
+    );
+    let (node, start) = reader(105.0, "scheduler.delay_scheduling=false");
+    assert!(node != "n-3" && start < 102.4, "{node} at {start}");
+}
+
+#[test]
+fn pitfall_locality_wait_never_ends() {
+    let input = "{ size = '100M', nodes = ['n-0'] }";
+    for inputs in [input.to_owned(), [input; 1000].join(", ")] {
+        let jobs = format!(
+            "[[job]]\ncount = 30000\nduration = 0.1\n[[job]]\nname = 'hot'\nat = 60\ncount = 1000\nduration = 0.1\ninputs = [{inputs}]\n"
+        );
+        let result = run(&format!("{CELL}{jobs}"), "", 1);
+        // One node alone would take 100 s, and all of them with no wait 34 s.
+        assert!(result.makespan_s < 60.0 + 45.0, "{}", result.makespan_s);
+    }
+}
+
+#[test]
+fn standing_claims_keep_to_the_input_too() {
+    let input =
+        |task: u32| format!("{{ size = '1G', nodes = ['n-{}', 'n-{}'] }}", task * 7 % 50, task * 11 % 47);
+    let jobs = format!(
+        "[[job]]\nqueue = 'fifo'\ncount = 4000\nduration = 2.1\n[[job]]\nat = 30\ncount = 500\nduration = 2\ninputs = [{}]\n",
+        (0..500).map(input).join(", ")
+    );
+    let result = run(&format!("{CELL}{jobs}"), "", 1);
+    assert!(
+        result.jobs_succeeded == 2 && result.local_input_fraction > Some(0.95),
+        "{:?}",
+        result.local_input_fraction
+    );
+}
