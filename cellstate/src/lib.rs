@@ -14,6 +14,7 @@ mod job;
 mod layout;
 pub mod limits;
 mod log;
+pub mod placeable;
 mod refusal;
 mod replica;
 mod room;

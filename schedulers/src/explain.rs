@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use ohm_cellstate::placeable::{Obstacle, obstacle};
 use ohm_cellstate::{
     Amounts, Bound, Job, NodeId, Refusal, RefusalKind, Resource, Span, Stage, StageIndex, State, Time,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::Wait;
-use crate::placeable::{Obstacle, obstacle};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Explanation {

@@ -9,7 +9,6 @@ mod explain;
 mod forecast;
 mod line;
 mod locality;
-mod placeable;
 mod policy;
 pub mod pool;
 mod preemption;
@@ -19,7 +18,6 @@ mod scheduler;
 mod settings;
 mod territory;
 mod turns;
-mod walk;
 
 pub use explain::{Explanation, Reason, explain_unplaceable};
 pub use forecast::{ExpectedStart, Outlook, forecast};

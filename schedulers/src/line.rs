@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use ohm_cellstate::{AccountId, Amounts, JobId, QueueId, Refusal, ShapeId, Span, StageId, Time};
 
 use crate::Rank;
+use crate::scheduler::PATIENCE;
 
 /// A stage's place in its line. Among equal ranks, the older job goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -165,6 +166,10 @@ impl Line {
     /// Whether only its own user's jobs compete for what it waits for.
     pub fn is_at_user_limit(&self) -> bool {
         matches!(self.wait, Some(Wait::Limit(Refusal::UserLimit { .. })))
+    }
+
+    pub(crate) fn is_starving(&self, now: Time) -> bool {
+        self.last_progress + PATIENCE <= now
     }
 
     /// When time alone ends its wait.

@@ -2,9 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use ohm_cellstate::{
-    AccountId, Evictions, Hold, HoldRequest, NodeId, Refusal, Span, StageId, State, Time, Transaction,
-};
+use ohm_cellstate::{AccountId, Evictions, Hold, Refusal, Span, StageId, State, Time};
 
 use crate::backlog::Backlog;
 use crate::{Round, Wait};
@@ -100,11 +98,5 @@ impl Round<'_> {
                 asked += 1;
             }
         }
-    }
-
-    /// After the claims so far, so that it is planned around them and not ended by one of its own stage.
-    pub(crate) fn request_hold(&mut self, stage: StageId, nodes: Vec<NodeId>, evictions: Evictions) {
-        let hold = Some(Box::new(HoldRequest { stage: stage.stage, nodes, evictions }));
-        self.plan.transactions.push(Transaction { job: stage.job, hold, ..Transaction::default() });
     }
 }

@@ -1,11 +1,14 @@
 //! How a policy orders the jobs of one user.
 
+use std::cmp::Reverse;
+
 use ohm_cellstate::{Amounts, Job, Milli, Ordering, StageIndex, State, Time};
 
 /// The lowest goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
-    pub tier: i64,
+    pub priority: Reverse<i32>,
+    pub tier: u8,
     pub order: i64,
 }
 
@@ -41,6 +44,6 @@ impl Candidate<'_> {
                 self.used.dominant_share(self.state.room().ledger().capacity(), Milli::ONE).as_i64()
             }
         };
-        Ranked { rank: Rank { tier: -i64::from(self.job.priority), order }, until: Time::NEVER }
+        Ranked { rank: Rank { priority: Reverse(self.job.priority), tier: 0, order }, until: Time::NEVER }
     }
 }

@@ -15,8 +15,14 @@ use crate::Position;
 pub(crate) enum Key {
     /// Among equals, the larger queue.
     Queue(Standing, Reverse<Milli>),
+    /// In a queue where priority evicts, that of the user's first job comes before all else.
+    User(Option<Reverse<i32>>, Merit),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Merit {
     Head(Position),
-    User(Share),
+    Share(Share),
     /// The policy has sent the user to the back for this round.
     Last(Share),
 }
@@ -207,7 +213,7 @@ impl Turns {
 
     /// Whether one more task could make it another's turn. Among heads of lines it cannot.
     pub fn has_rival(&self, user: AccountId, ledger: &Ledger) -> bool {
-        let by_head = matches!(self.key(user), Some(Key::Head(_)));
+        let by_head = matches!(self.key(user), Some(Key::User(_, Merit::Head(_))));
         let mut contests = ledger.layout().ancestry(self.home(user, ledger)).skip(by_head.into());
         contests.any(|(queue, _)| self.contests[queue.index()].children.len() > 1)
     }

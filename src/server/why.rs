@@ -2,7 +2,7 @@
 //!
 //! The cell's own records give most reasons. For tasks that are ready, only their scheduler knows, so it is asked.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use ohm_cellstate::{
@@ -170,7 +170,10 @@ impl Drafter<'_> {
         let (job, state) = (&*self.found.job, self.durable.state);
         let (reason, detail) = if !job.is_under_way() && job.awaited.is_empty() && stage.spec.after.is_empty()
         {
-            (Reason::Limit, self.closed_gate())
+            match job.stage_ids().find_map(|id| explain_unplaceable(state, job, id.stage)) {
+                Some(detail) => (Reason::Unplaceable, detail),
+                None => (Reason::Limit, self.closed_gate()),
+            }
         } else if stage.opened.is_none() {
             let jobs = job.awaited.iter().take(10).map(|parent| format!("job {parent}"));
             let parents = stage.spec.after.iter().map(|parent| job.stage(*parent));
@@ -208,18 +211,22 @@ impl Drafter<'_> {
                 Gate::Queue(id) => state.layout().ancestry(other.queue).any(|(above, _)| above == *id),
                 Gate::User(user) => other.owner == *user,
             };
-            state.jobs().filter(|other| other.is_under_way()).filter(counts).count()
+            BTreeSet::from_iter(
+                state.jobs().filter(|other| other.is_under_way()).filter(counts).map(|other| other.id),
+            )
         };
-        match state.layout().gates(&job.owner, job.queue).find(|(gate, most)| running(gate) >= *most as usize)
-        {
-            Some((Gate::Queue(id), most)) => {
-                format!("queue {:?} is at its `max_running_jobs` of {most}", state.layout().queue(id).name)
-            }
-            Some((Gate::User(user), most)) => {
-                format!("user {user:?} is at their `max_running_jobs` of {most}")
-            }
-            None => "it waits for its turn under `max_running_jobs`".into(),
-        }
+        let mut gates =
+            state.layout().gates(&job.owner, job.queue).map(|(gate, most)| (running(&gate), gate, most));
+        let Some((running, gate, most)) = gates.find(|(running, _, most)| running.len() >= *most as usize)
+        else {
+            return "it waits for its turn under `max_running_jobs`".into();
+        };
+        let whose = match gate {
+            Gate::Queue(id) => format!("queue {:?} is at its", state.layout().queue(id).name),
+            Gate::User(user) => format!("user {user:?} is at their"),
+        };
+        let oldest = running.first().map(|oldest| format!("; the oldest that has a place is job {oldest}"));
+        format!("{whose} `max_running_jobs` of {most}{}", oldest.unwrap_or_default())
     }
 
     fn delayed(&mut self, id: StageId, stage: &Stage) -> Result<(), Problem> {

@@ -26,7 +26,8 @@ impl From<&Quantity> for Value {
             _ => (name.clone(), Value::from(*amount)),
         };
         match quantity {
-            Quantity::Percent(percent) => format!("{}%", (percent * 1e6).round() / 1e6).into(),
+            // Upwards, so that a third of three CPUs is a whole one.
+            Quantity::Percent(percent) => format!("{}%", (percent * 1e7 - 1e-3).ceil().abs() / 1e7).into(),
             Quantity::Fixed(resources) => Value::Table(resources.iter().map(amount).collect()),
         }
     }

@@ -182,6 +182,7 @@ fn lists_and_mappings_know_the_unix_groups_and_a_job_says_that_it_waits_for_its_
         [[mapping]]\nuser = '@{0}'\nqueue = 'ours'\n",
         group.trim()
     ));
+    let _agent = c.daemon("agent --simulate 1");
     c.fails("submit --queue theirs -- true", 1, "is on no `submit` or `admin` list of queue \"theirs\"");
     let [_, second] = [(); 2].map(|()| c.submit("-- true"));
     assert!(c.ok(&format!("why {second}")).contains("queue \"ours\" is at its `max_running_jobs` of 1"));

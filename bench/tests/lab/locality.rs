@@ -79,3 +79,12 @@ fn standing_claims_keep_to_the_input_too() {
         result.local_input_fraction
     );
 }
+
+#[test]
+fn room_that_is_cleared_for_a_task_is_not_passed_up() {
+    let jobs = "[[queue]]\nname = 'fair'\nguarantee = '50%'\npreempt = true\n\
+        [[job]]\nduration = 999\nselector = { node = 'n-3' }\npreemptible = false\n[[job]]\ncount = 300\nduration = 15\n\
+        [[job]]\nname = 'reader'\nqueue = 'fair'\nat = 71\nduration = 1\ninputs = [{ size = '1G', nodes = ['n-3'] }]\n";
+    let attempts = follow(&format!("{CELL}{jobs}"), "", None).1;
+    assert_eq!(attempts.iter().find(|own| own.job == "reader").unwrap().start, 71.0);
+}

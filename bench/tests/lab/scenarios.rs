@@ -428,3 +428,27 @@ fn faults_name_their_place_and_cause() {
         assert!(fault.contains(message), "{fault:?} lacks {message:?}");
     }
 }
+
+/// The small tasks outlive what is learnt of them, and belong to the large job's user and to another.
+#[test]
+fn a_large_job_does_not_starve_among_wrong_estimates_or_other_users() {
+    let durations = Vec::from_iter((0..900).map(|task| 20 + task * 37 % 23));
+    let stream = |keys: &str| format!("[[job]]\n{keys}\ndurations = {durations:?}\n");
+    for (policy, nodes) in itertools::iproduct!(ohm_schedulers::PolicyName::all(), [1, 2, 4]) {
+        let own_queue = format!("queue = '{policy}'\nat = 6\nuser = ");
+        for small in [
+            stream("queue = 'other'"),
+            stream(&format!("{own_queue}'u'")) + &stream(&format!("{own_queue}'v'")),
+        ] {
+            let scenario = format!(
+                "until = 500\n[[node]]\ncount = {nodes}\ncpu = 8\n{small}[[job]]\nqueue = 'other'\ncount = {}\nduration = 6\n\
+                [[job]]\nduration = 7\nqueue = 'other'\ncount = {nodes}\nmax_per_node = 1\npriority = 1\n\
+                [[job]]\nname = 'large'\nqueue = '{policy}'\nuser = 'u'\nat = 5\ncpu = 8\nduration = 20\n",
+                7 * nodes
+            );
+            let start =
+                follow(&scenario, "", None).1.into_iter().find(|own| own.job == "large").map(|own| own.start);
+            assert!(start.is_some_and(|start| start < 150.0), "{policy} on {nodes}: {start:?}");
+        }
+    }
+}

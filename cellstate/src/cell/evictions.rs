@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::Cell;
-use crate::{Amounts, Attempt, AttemptId, Job, Ledger, QueueId, Refusal, Resource, StageIndex, Time};
+use crate::{
+    Amounts, Attempt, AttemptId, Job, Ledger, QueueId, Refusal, Resource, StageIndex, Standing, Time,
+};
 
 /// What each queue is due of each resource, as `ohm queues` shows it.
 #[derive(Debug, Default)]
@@ -100,7 +102,12 @@ impl<'a> Case<'a> {
         let excess =
             self.dues.exceeded(&self.ledger, owner.queue).filter(|(resource, _)| is_contested(resource));
         let excess: Vec<_> = excess.map(|(resource, due)| (resource.clone(), due)).collect();
+        let (theirs, ours) = self.ledger.rivals(owner.queue, self.job.queue);
+        let is_borrowing = matches!(self.ledger.standing_as_claimant(theirs), Standing::Over(_));
         self.toggle(unit, true);
+        let reclaims = is_borrowing
+            && !excess.is_empty()
+            && matches!(self.ledger.standing_as_claimant(ours), Standing::Under(_));
         let keeps_guarantee = |(resource, due): &(Resource, i64)| {
             let guarantee = self.ledger.layout().queue(owner.queue).guarantee.as_ref();
             let guaranteed = guarantee.map_or(0, |guarantee| guarantee.of(resource, self.ledger.capacity()));
@@ -110,7 +117,7 @@ impl<'a> Case<'a> {
             || self.ledger.layout().queue(self.job.queue).preempt
                 && match owner.queue == self.job.queue {
                     true => owner.priority < self.job.priority,
-                    false => excess.iter().any(keeps_guarantee) && self.stays_ahead(owner.queue),
+                    false => reclaims || excess.iter().any(keeps_guarantee) && self.stays_ahead(owner.queue),
                 };
         if !may {
             self.toggle(unit, false);
@@ -128,7 +135,8 @@ impl<'a> Case<'a> {
     /// While this holds for every queue that loses tasks, none of them can ever evict back.
     pub fn stays_ahead(&self, queue: QueueId) -> bool {
         let (theirs, ours) = self.ledger.rivals(queue, self.job.queue);
-        theirs == ours || self.ledger.standing(theirs) >= self.ledger.standing_as_claimant(ours)
+        let own = self.ledger.standing_as_claimant(ours);
+        theirs == ours || matches!(own, Standing::Under(_)) || self.ledger.standing(theirs) >= own
     }
 
     /// Whether the latest `tasks` that it has gained are within its limits.

@@ -28,6 +28,8 @@ pub(super) struct Terms {
     lapses: Time,
     /// How often room on its nodes has been freed, or used by the holder, since it was planned.
     frees: usize,
+    /// Once its start has slipped, how often it has since moved to other nodes.
+    moves: Option<u32>,
 }
 
 impl Cell {
@@ -61,12 +63,15 @@ impl Cell {
             None if is_at_most => return Err(Refusal::Unholdable),
             _ => {}
         }
-        let nodes = BTreeSet::from_iter(request.nodes.iter().copied()).into_iter().collect();
+        let held = self.state.room.hold(stage).into_iter().flat_map(Hold::nodes);
+        let nodes = BTreeSet::from_iter(request.nodes.iter().copied().chain(held)).into_iter().collect();
         let (victims, promises) = Default::default();
-        let mut terms = Terms { stage, by, nodes, victims, promises, lapses, frees: 0 };
+        let moves = earlier.and_then(|at| self.hold_terms[at].moves);
+        let mut terms = Terms { stage, by, nodes, victims, promises, lapses, frees: 0, moves };
         self.add_victims(&mut terms, &request.evictions)?;
         let refusal = if terms.victims.is_empty() { Refusal::Unholdable } else { Refusal::PointlessEviction };
-        let hold = self.plan(&terms).ok_or(refusal)?;
+        let hold;
+        (hold, terms.moves) = self.plan_steadily(&terms).ok_or(refusal)?;
         terms.victims.iter().for_each(|victim| self.stop(*victim, StopReason::Evicted));
         self.hold_terms.retain(|other| other.stage != stage);
         self.hold_terms.push(terms);
@@ -84,7 +89,8 @@ impl Cell {
             Evictions::Named(named) => {
                 let mut case = Case::new(self, job, terms.stage.stage, &self.survey.dues);
                 let was_limited = case.take_named(named, tasks_to_hold(job, terms.stage).into())?;
-                if !was_limited && self.plan(terms).is_some_and(|hold| hold.start <= self.now()) {
+                if !was_limited && self.plan(terms, &terms.nodes).is_some_and(|hold| hold.start <= self.now())
+                {
                     return Err(Refusal::PointlessEviction);
                 }
                 terms.victims = case.victims;
@@ -122,8 +128,25 @@ impl Cell {
         }
     }
 
+    /// Tasks outlive their estimates, so other nodes will often look sooner than those that are half drained, and a hold
+    /// that always moved would never start. So each move, after its start has slipped, needs twice the gain of the last.
+    fn plan_steadily(&self, terms: &Terms) -> Option<(Hold, Option<u32>)> {
+        let (best, now) = (self.plan(terms, &terms.nodes)?, self.now());
+        let old = self.state.room.hold(terms.stage).filter(|_| terms.victims.is_empty() && best.start > now);
+        let Some((old, moves)) =
+            old.and_then(|old| Some((old, terms.moves.or((best.start > old.start).then_some(0))?)))
+        else {
+            return Some((best, terms.moves));
+        };
+        let stays = |kept: &Hold| kept.start - now <= (best.start - now).times(f64::from(moves + 1).exp2());
+        Some(match self.plan(terms, &Vec::from_iter(old.nodes())).filter(stays) {
+            Some(kept) => (kept, Some(moves)),
+            None => (best, Some(moves + 1)),
+        })
+    }
+
     /// None if the nodes will never have the room or, with victims, will not have it as soon as those have gone.
-    fn plan(&self, terms: &Terms) -> Option<Hold> {
+    fn plan(&self, terms: &Terms, nodes: &[NodeId]) -> Option<Hold> {
         let (room, job) = (&self.state.room, self.state.job(terms.stage.job)?);
         let (stage, preempts) = (job.stage(terms.stage.stage), !terms.victims.is_empty());
         let promised = terms.promises.values().sum::<u32>().min(job.ready_tasks(terms.stage.stage));
@@ -146,7 +169,7 @@ impl Cell {
                 Err(Refusal::NodeClosed(_) | Refusal::Unselected | Refusal::Tainted)
             )
         };
-        let nodes: Vec<_> = terms.nodes.iter().copied().filter(is_usable).collect();
+        let nodes: Vec<_> = nodes.iter().copied().filter(is_usable).collect();
         let running =
             nodes.iter().flat_map(|node| self.state.attempts_on(*node)).filter(|attempt| !attempt.is_queued);
         if self.state.is_large() && nodes.len() <= WARMED_AT_ONCE {
@@ -199,8 +222,13 @@ impl Cell {
                 stale.push(at);
             }
         }
-        let plan = |at: usize| (self.hold_terms[at].stage, self.plan(&self.hold_terms[at]));
-        for (stage, hold) in stale.into_iter().map(plan).collect::<Vec<_>>() {
+        let mut plans = Vec::new();
+        for at in stale {
+            let (hold, moves) = self.plan_steadily(&self.hold_terms[at]).unzip();
+            self.hold_terms[at].moves = moves.flatten();
+            plans.push((self.hold_terms[at].stage, hold));
+        }
+        for (stage, hold) in plans {
             match hold {
                 Some(hold) => self.publish_hold(hold),
                 None => self.release_hold(stage),

@@ -105,6 +105,9 @@ pub struct Cell {
     /// The same by account.
     user_job_counts: Vec<u32>,
     turnstiles: turnstile::Turnstiles,
+    /// Jobs that would have had their turn if any node could hold them, and the nodes that have joined meanwhile.
+    too_large: BTreeSet<turnstile::Turn>,
+    joined: Vec<NodeId>,
     dependents: FxHashMap<JobId, BTreeSet<JobId>>,
     timers: BTreeSet<(Time, Timer)>,
     /// Nodes where room was freed since the last seal, while there are holds or standing claims.
@@ -243,6 +246,9 @@ impl Cell {
     }
 
     fn seal_changes(&mut self) -> (Option<Arc<Batch>>, News) {
+        if !self.joined.is_empty() {
+            self.reconsider_too_large();
+        }
         let mut freed = std::mem::take(&mut self.freed);
         if self.hands_out_room() {
             freed.sort_unstable();

@@ -52,6 +52,7 @@ impl Cell {
             }
         };
         self.node_ids.insert(spec.name.clone(), node);
+        self.joined.push(node);
         self.set_node(node, Arc::new(spec), NodeStatus { presence: Presence::Connected, ..status });
         Ok(node)
     }

@@ -112,8 +112,17 @@ impl Cell {
             true => Ordering::Equal,
             false => room.ledger.user_share(a.account).cmp(&room.ledger.user_share(b.account)),
         };
+        let priorities =
+            |a: &Job, b: &Job| match a.queue == b.queue && self.state.layout().queue(a.queue).preempt {
+                true => b.priority.cmp(&a.priority),
+                false => Ordering::Equal,
+            };
         let neediest = fitting.min_by(|(a, a_served, _), (b, b_served, _)| {
-            room.ledger.compare(a.queue, b.queue).then_with(|| users(a, b)).then(a_served.cmp(b_served))
+            room.ledger
+                .compare(a.queue, b.queue)
+                .then_with(|| priorities(a, b))
+                .then_with(|| users(a, b))
+                .then(a_served.cmp(b_served))
         });
         neediest.map(|(.., found)| found)
     }

@@ -7,9 +7,10 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::Cell;
-use crate::{Gate, Job, JobId};
+use crate::placeable::obstacle;
+use crate::{Gate, Job, JobId, Stage};
 
-type Turn = (Reverse<i32>, JobId);
+pub(super) type Turn = (Reverse<i32>, JobId);
 
 fn turn(job: &Job) -> Turn {
     (Reverse(job.priority), job.id)
@@ -40,8 +41,30 @@ impl Cell {
                 return false;
             }
         }
+        if !gates.is_empty() && !self.is_placeable(self.job(id)) {
+            self.too_large.insert(turn);
+            return false;
+        }
         self.take_places(gates);
         true
+    }
+
+    /// One that is not would keep its place for ever.
+    fn is_placeable(&self, job: &Job) -> bool {
+        let mut stages = job.stage_ids().take(if job.gang { 1 } else { usize::MAX });
+        stages.all(|id| obstacle(&self.state, job, id.stage, |node| node.status.is_member()).is_none())
+    }
+
+    /// Gives the jobs that no node could hold another chance, if one that has joined since the last call could help.
+    pub(super) fn reconsider_too_large(&mut self) {
+        let (joined, room) = (std::mem::take(&mut self.joined), &self.state.room);
+        let is_helped = |(_, job): &Turn| {
+            let fits = |stage: &Stage| joined.iter().any(|node| room.could_hold(stage.shape, *node).is_ok());
+            self.state.jobs[job].stages.iter().any(fits)
+        };
+        for (_, job) in Vec::from_iter(self.too_large.extract_if(.., is_helped)) {
+            self.review(job);
+        }
     }
 
     fn take_places(&mut self, gates: Gates) {
@@ -52,6 +75,7 @@ impl Cell {
     pub(super) fn leave_turnstiles(&mut self, id: JobId) -> Gates {
         let job = &self.state.jobs[&id];
         let gates = self.gates(job);
+        self.too_large.remove(&turn(job));
         for (gate, _) in &gates {
             let turnstile = self.turnstiles.entry(gate.clone()).or_default();
             turnstile.waiting.remove(&turn(job));
@@ -73,6 +97,7 @@ impl Cell {
     /// After a start, or a change to the limits.
     pub(super) fn recount_turnstiles(&mut self) {
         self.turnstiles.clear();
+        self.too_large.clear();
         let mut waiting = Vec::new();
         for id in Vec::from_iter(self.state.jobs.keys().copied()) {
             match self.job(id) {

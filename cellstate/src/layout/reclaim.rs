@@ -6,8 +6,8 @@ use crate::QueueId;
 impl Layout {
     /// The highest queues that have such a guarantee.
     pub fn unreclaimable(&self) -> Vec<&Queue> {
-        // For each queue, the percent of the cell that its children could keep for ever, and whether any leaf below preempts.
-        let (mut kept, mut preempts) = (vec![0.0; self.queues.len()], vec![false; self.queues.len()]);
+        // For each queue, the percent of the cell that its children could keep for ever, and whether every leaf below preempts.
+        let (mut kept, mut preempts) = (vec![0.0; self.queues.len()], vec![true; self.queues.len()]);
         let keeps = |id: QueueId, kept: &[f64]| {
             let queue = self.queue(id);
             let most = queue.limit.as_ref().and_then(Bound::percent).unwrap_or(100.0);
@@ -20,8 +20,8 @@ impl Layout {
         for id in self.by_name.values().rev() {
             let (queue, parent) = (self.queue(*id), self.queue(*id).parent.unwrap_or(QueueId::ROOT));
             kept[parent.index()] += keeps(*id, &kept);
-            preempts[id.index()] |= queue.scheduler.is_some() && queue.preempt;
-            preempts[parent.index()] |= preempts[id.index()];
+            preempts[id.index()] &= queue.scheduler.is_none() || queue.preempt;
+            preempts[parent.index()] &= preempts[id.index()];
         }
         let is_exposed = |id: QueueId| {
             let queue = self.queue(id);

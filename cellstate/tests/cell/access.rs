@@ -113,6 +113,16 @@ fn a_job_that_waits_for_another_takes_no_place_from_it() {
 }
 
 #[test]
+fn a_job_that_no_node_could_hold_takes_no_place_until_one_can() {
+    let mut f = cell(&["name = 'default', max_running_jobs = 1"], &[], &[]);
+    let jobs = [f.submit("cpu = 100"), f.start("", &[0]), f.submit("")];
+    f.node("cpu=100");
+    assert!(!f.job(jobs[0]).is_under_way());
+    f.end_all(jobs[1], Exit::SUCCESS);
+    assert_eq!([jobs[0], jobs[2]].map(|job| f.job(job).is_under_way()), [true, false]);
+}
+
+#[test]
 fn a_guarantee_is_unreclaimable_if_others_can_keep_its_room() {
     for (own, others, is_exposed) in [
         ("", "", true),

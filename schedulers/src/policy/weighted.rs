@@ -1,6 +1,8 @@
 //! `weighted`: jobs go by a weight from their priority, their demand, the distance to their input and their wait
 //! (after Zhu et al., 2015). Jobs with a deadline stand in a second queue, ahead, for just the room that they need.
 
+use std::cmp::Reverse;
+
 use ohm_cellstate::{Amounts, Change, Job, Span, Start, State, Time, Timing};
 
 use crate::{Candidate, Distance, Habits, LineId, Policy, Rank, Ranked, Round, SchedulerSpec};
@@ -74,7 +76,7 @@ impl Policy for Weighted {
         let mut distances = 0;
         while let Some(user) = round.next_user() {
             let Some((head, line)) = round.front(user) else { continue };
-            let (now, is_urgent) = (round.now(), head.rank.tier <= Tier::AtRisk as i64);
+            let (now, is_urgent) = (round.now(), head.rank.tier <= Tier::AtRisk as u8);
             if is_urgent && self.is_crowded(round) {
                 round.rerank(line, |own| ordinary(own, Distance::Node, now + CROWDED_OUT_FOR));
             } else if !is_urgent && distances < DISTANCES_PER_ROUND && weigh_distance(round, line) {
@@ -109,22 +111,29 @@ fn weigh_distance(round: &mut Round<'_>, line: LineId) -> bool {
     distance.is_some_and(|distance| round.rerank(line, |own| ordinary(own, distance, own.now)))
 }
 
+/// Where priority evicts it must also go first, or a task would be started only to be evicted.
+fn rank(own: &Candidate<'_>, tier: Tier, order: i64) -> Rank {
+    let evicts = own.state.layout().queue(own.job.queue).preempt;
+    Rank { priority: Reverse(if evicts { own.job.priority } else { 0 }), tier: tier as u8, order }
+}
+
 fn weight(priority: i32, demand: f64, distance: Distance, wait: f64) -> f64 {
     let nearness = 1.0 - distance as usize as f64 / Distance::Anywhere as usize as f64;
     0.04 * f64::from(priority) + 0.2 * (1.0 - demand) + 0.2 * nearness + 0.2 * wait
 }
 
 fn ordinary(own: &Candidate<'_>, distance: Distance, until: Time) -> Ranked {
-    let task = own.state.known_timing(own.job, own.stage).unwrap_or_default().mean;
+    let task = own.state.known_timing(own.job, own.stage).map(|timing| timing.mean);
+    let task = task.or(own.job.stage(own.stage).spec.rules.time_limit).unwrap_or_default();
     let full = FULL_WAIT.max(task.times(FULL_WAIT_IN_TASKS));
     let waited = (own.now - own.served).as_secs_f64() / full.as_secs_f64();
     if waited >= 1.0 {
-        return Ranked { rank: Rank { tier: Tier::Starving as i64, order: (own.served + full).0 }, until };
+        return Ranked { rank: rank(own, Tier::Starving, (own.served + full).0), until };
     }
     let wait = if waited < LEAST_WAIT { 0.0 } else { waited.log2().floor().exp2() };
     let order = (-1e9 * weight(own.job.priority, demand(own), distance, wait)) as i64;
     let doubles = own.served + full.times(LEAST_WAIT.max(2.0 * wait)) + Span(1);
-    Ranked { rank: Rank { tier: Tier::Ordinary as i64, order }, until: until.min(doubles) }
+    Ranked { rank: rank(own, Tier::Ordinary, order), until: until.min(doubles) }
 }
 
 /// The work that the job has still to start.
@@ -149,7 +158,7 @@ fn urgency(own: &Candidate<'_>) -> Result<Ranked, Time> {
     let later = job.stage_ids().filter(|id| job.stage(id.stage).opened.is_none());
     let left = later.fold(deadline - now, |left, id| left - state.timing(job, id.stage).longest());
     let (running, tasks) = (stage.running + own.drafted, stage.running + stage.waiting.len());
-    let ranked = |tier, until| Ok(Ranked { rank: Rank { tier: tier as i64, order: deadline.0 }, until });
+    let ranked = |tier, until| Ok(Ranked { rank: rank(own, tier, deadline.0), until });
     // Its need grows as time runs out, and sooner the less there is.
     let slack = left - timing.longest();
     let soon = now + Span(slack.0 / 8).max(Span::from_secs(1));

@@ -149,3 +149,22 @@ fn with_constant_demand_evictions_stop() {
         assert!(evicted[0] >= 6 && evicted[25..].iter().all(|count| *count == 0), "{policy}: {evicted:?}");
     }
 }
+
+#[test]
+fn a_guarantee_is_reclaimed_from_a_gang_that_has_borrowed_the_whole_cell() {
+    let borrower = "name = 'default', guarantee = '20%', preempt = true, min_run_time = 0";
+    let mut d = Driver::single("policy = 'capacity'", &[OWNER, borrower], &["cpu=10"]);
+    let (gang, owner) = (d.run("gang = true, count = 10"), d.run("queue = 'q', count = 2"));
+    assert_eq!((evict(&mut d).len(), d.running([gang, owner])), (10, [0, 2]));
+}
+
+#[test]
+fn a_task_is_not_started_only_to_be_evicted_by_its_own_queue() {
+    for policy in PolicyName::all() {
+        let queue = "name = 'default', preempt = true, min_run_time = 2, min_user_share = '50%'";
+        let mut d = Driver::single(&format!("policy = '{policy}'"), &[queue], &["cpu=4"]);
+        d.run("count = 40, estimate = 5, priority = 1");
+        let low = d.submit_as("bob", "estimate = 4, deadline = 20");
+        (0..49).for_each(|_| (d.tick(), assert_eq!(d.running([low]), [0], "{policy}")).0);
+    }
+}

@@ -2,13 +2,14 @@
 
 use std::cmp::Reverse;
 
-use ohm_cellstate::{Amounts, Job, Node, NodeId, Refusal, StageIndex, State};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use crate::{Amounts, Job, Node, NodeId, Refusal, StageIndex, State};
+
 /// The stages that must start together with `stage`, and how many tasks of each.
 /// A gang's come hardest first, so that an easy one does not take the only node that another can use.
-pub(crate) fn must_start(job: &Job, stage: StageIndex) -> SmallVec<[(StageIndex, u32); 2]> {
+pub fn must_start(job: &Job, stage: StageIndex) -> SmallVec<[(StageIndex, u32); 2]> {
     if !job.gang {
         return [(stage, 1)].into_iter().collect();
     }
@@ -27,7 +28,7 @@ pub(crate) fn must_start(job: &Job, stage: StageIndex) -> SmallVec<[(StageIndex,
     stages
 }
 
-pub(crate) enum Obstacle {
+pub enum Obstacle {
     /// The nodes have `slots` for the stage's `tasks`, beside the gang's harder stages.
     Nodes {
         stage: StageIndex,
@@ -38,7 +39,7 @@ pub(crate) enum Obstacle {
 }
 
 /// What would stop the stage even if the nodes that `counts` picks were all empty.
-pub(crate) fn obstacle(
+pub fn obstacle(
     state: &State,
     job: &Job,
     stage: StageIndex,

@@ -5,18 +5,15 @@ use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap};
 use std::ops::Bound::{Excluded, Unbounded};
 
-use ohm_cellstate::{AccountId, Ask, JobId, Ordering, QueueId, Refusal, StageId, StageIndex, Time};
+use ohm_cellstate::{AccountId, JobId, Ordering, QueueId, Refusal};
 
-use crate::backlog::Backlog;
-use crate::chooser::Gate;
-use crate::turns::Key;
+use crate::turns::{Key, Merit};
 use crate::{LineId, Position, Round, Wait};
 
 /// With no more lines than this, trying them all is as quick as finding out that none can start.
-const FEW_LINES: usize = 8;
+pub(super) const FEW_LINES: usize = 8;
 /// A rehearsal after a round that was cut short passes over no more users than this.
 const MOST_SKIPPED: usize = 64;
-const SHORTLISTED_PER_LINE: usize = 2;
 
 type Head = (Position, LineId);
 
@@ -29,11 +26,11 @@ pub(crate) struct UserLines {
     /// Whether this round has come to the user. The rest describes the last walk.
     pub is_walked: bool,
     /// The first of `heads` that the walk has not come to.
-    unvisited: Option<Head>,
+    pub(super) unvisited: Option<Head>,
     pub visited: Vec<LineId>,
     /// The visited lines that have not been passed.
-    in_play: BinaryHeap<Reverse<Head>>,
-    is_over: bool,
+    pub(super) in_play: BinaryHeap<Reverse<Head>>,
+    pub(super) is_over: bool,
     /// Why the rest wait, if the walk ended early.
     pub rest: Option<Wait>,
 }
@@ -46,13 +43,13 @@ pub(crate) struct Walk {
     /// No waiting task can start.
     pub is_full: bool,
     /// The round was spent before it had come to everything, so nothing is known of the rest.
-    is_partial: bool,
-    turn: Option<AccountId>,
-    skipped: usize,
+    pub(super) is_partial: bool,
+    pub(super) turn: Option<AccountId>,
+    pub(super) skipped: usize,
     /// How often it has found some room, and gone on.
-    hopes: usize,
+    pub(super) hopes: usize,
     /// It takes its turns from the shortlist, which has these users.
-    shortlisted: Vec<AccountId>,
+    pub(super) shortlisted: Vec<AccountId>,
 }
 
 impl Round<'_> {
@@ -70,10 +67,12 @@ impl Round<'_> {
             // Whether one that goes by its share has more to place need not be known until its next turn.
             let ledger = self.replica.state().room().ledger();
             match key {
-                Key::User(_) => {
-                    self.backlog.turns.set_key(last, Some(Key::User(ledger.user_share(last))), ledger)
-                }
-                _ => self.reenter(last, matches!(key, Key::Last(_))),
+                Key::User(None, Merit::Share(_)) => self.backlog.turns.set_key(
+                    last,
+                    Some(Key::User(None, Merit::Share(ledger.user_share(last)))),
+                    ledger,
+                ),
+                _ => self.reenter(last, matches!(key, Key::User(_, Merit::Last(_)))),
             }
         }
         while self.walk.skipped < MOST_SKIPPED {
@@ -89,8 +88,8 @@ impl Round<'_> {
 
     /// Puts a user behind the others of its queue for the rest of the round. Says whether it was not there already.
     pub fn send_back(&mut self, user: AccountId) -> bool {
-        let is_new =
-            self.backlog.sole_user().is_none() && !matches!(self.backlog.turns.key(user), Some(Key::Last(_)));
+        let is_new = self.backlog.sole_user().is_none()
+            && !matches!(self.backlog.turns.key(user), Some(Key::User(_, Merit::Last(_))));
         if is_new {
             self.reenter(user, true);
         }
@@ -110,12 +109,9 @@ impl Round<'_> {
         self.backlog.ordering(user, self.state().room().ledger())
     }
 
-    fn reenter(&mut self, user: AccountId, is_last: bool) {
+    pub(super) fn reenter(&mut self, user: AccountId, is_last: bool) {
         let (front, ledger) = (self.front(user), self.replica.state().room().ledger());
-        let key = |(head, _)| {
-            if is_last { Key::Last(ledger.user_share(user)) } else { self.backlog.key(user, head, ledger) }
-        };
-        let key = front.map(key);
+        let key = front.map(|(head, _)| self.backlog.key(user, head, is_last, ledger));
         self.backlog.turns.set_key(user, key, ledger);
     }
 
@@ -199,6 +195,7 @@ impl Round<'_> {
     /// Leaves the user's front line for this round.
     pub fn pass(&mut self, user: AccountId) {
         let Some(Reverse((_, line))) = self.backlog.user_mut(user).in_play.pop() else { return };
+        self.note_passed(line);
         // A policy must get to see the first line that could start at all, since that is the one to hold room for.
         if self.line_count() > FEW_LINES
             && self.line(line).wait != Some(Wait::Unplaceable)
@@ -226,80 +223,6 @@ impl Round<'_> {
         if !self.walk.is_rehearsal {
             lines.rest = Some(wait);
         }
-    }
-
-    /// What stops even the smallest waiting task of this user.
-    fn common_obstacle(&mut self, user: AccountId) -> Option<Wait> {
-        let (room, least) = (self.replica.state().room(), self.backlog.least_demand());
-        if room.ledger().is_limited(user)
-            && let Err(refusal) = room.ledger().within_limits(user, &least)
-        {
-            return Some(Wait::Limit(refusal));
-        } else if self.walk.is_rehearsal {
-            return None;
-        }
-        (self.walk.is_full, self.walk.hopes) = (self.is_full(), self.walk.hopes + 1);
-        if !self.walk.is_full && self.walk.hopes >= FEW_LINES && self.walk.hopes.is_power_of_two() {
-            self.narrow(user);
-        }
-        self.walk.is_full.then_some(Wait::NoRoom)
-    }
-
-    /// Whether no node has room for even the smallest waiting task.
-    pub fn is_full(&mut self) -> bool {
-        self.walk.is_full
-            || !self.chooser.has_room_for(self.replica.state().room(), &self.backlog.least_demand())
-    }
-
-    /// What room there is may fit few shapes, or be held; and a hold that binds this user binds those who come later.
-    /// If few lines could still start, the walk goes on with only their queues. This costs no more than it has so far.
-    fn narrow(&mut self, user: AccountId) {
-        let (room, heeds_load) = (self.replica.state().room(), self.chooser.heeds_load());
-        let (backlog, most) = (&*self.backlog, SHORTLISTED_PER_LINE * self.walk.hopes);
-        let held = room.holds().iter().filter_map(|hold| backlog.line_of(hold.stage, false));
-        let mut lines =
-            Vec::from_iter(held.filter(|line| !backlog.has_visited(*line) || backlog.line(*line).is_open()));
-        for (tried, (shape, alike)) in backlog.by_shape().iter().enumerate() {
-            let sure_end = alike.first().map_or(Time::NEVER, |(shortest, _)| self.now + *shortest);
-            let ask = &Ask {
-                stage: StageId { job: JobId(0), stage: StageIndex(0) },
-                shape: *shape,
-                account: user,
-                sure_end,
-            };
-            let is_admitted =
-                self.chooser.choose(&Gate { room, ask, avoid: &[], heeds_load }, None).is_some();
-            if tried >= most || is_admitted && lines.len() + alike.len() > most {
-                return;
-            }
-            lines.extend(alike.iter().take_while(|_| is_admitted).map(|(_, line)| *line));
-        }
-        lines.retain(|line| backlog.line(*line).head().is_some());
-        self.walk.is_full = lines.is_empty();
-        let leaves = BTreeSet::from_iter(lines.iter().map(|line| backlog.line(*line).queue()));
-        let users = leaves.into_iter().flat_map(|leaf| backlog.users_in(leaf)).copied();
-        let users = Vec::from_iter(users.take(2 * most));
-        if !self.is_sweep && backlog.sole_user().is_none() && (1..2 * most).contains(&users.len()) {
-            self.close_shortlist();
-            let Backlog { turns, shortlist, .. } = &mut *self.backlog;
-            shortlist.copy_users(turns, &users, self.replica.state().room().ledger());
-            std::mem::swap(turns, shortlist);
-            self.walk.shortlisted = users;
-        }
-    }
-
-    /// Goes back to the turns of all users, and says whether the walk had been narrowed.
-    pub(crate) fn close_shortlist(&mut self) -> bool {
-        let users = std::mem::take(&mut self.walk.shortlisted);
-        if !users.is_empty() {
-            let Backlog { turns, shortlist, .. } = &mut *self.backlog;
-            std::mem::swap(turns, shortlist);
-            turns.copy_users(shortlist, &users, self.replica.state().room().ledger());
-            users
-                .iter()
-                .for_each(|user| shortlist.set_key(*user, None, self.replica.state().room().ledger()));
-        }
-        !users.is_empty()
     }
 
     /// Brings a line into play, open unless what it last waited for is sure to hold still.
@@ -330,44 +253,6 @@ impl Round<'_> {
         };
         line.wait.take_if(|_| !still_waits);
         line.is_open = !still_waits;
-    }
-
-    /// Starts every walk again, with the blocked lines open and no others. Says whether there are any.
-    pub(crate) fn begin_rehearsal(&mut self, budget: usize) -> bool {
-        if !self.backlog.visited().any(|line| line.is_blocked()) {
-            return false;
-        }
-        let (is_partial, is_full) = (self.is_spent(), self.walk.is_full);
-        (self.walk, self.budget) =
-            (Walk { is_rehearsal: true, is_full, is_partial, ..Walk::default() }, budget);
-        for at in 0..self.backlog.walked.len() {
-            let user = self.backlog.walked[at];
-            let mut in_play = std::mem::take(&mut self.backlog.user_mut(user).in_play);
-            in_play.clear();
-            for at in 0..self.backlog.user(user).visited.len() {
-                let line = self.backlog.user(user).visited[at];
-                // The round may have ended between two turns of this user.
-                if let Some(head) =
-                    self.line(line).head().filter(|_| !is_partial && self.line(line).wait.is_none())
-                {
-                    self.park(line, head.stage, Wait::NoRoom);
-                }
-                self.open_for_rehearsal(line);
-                in_play.extend(self.line(line).head().map(|head| Reverse((head, line))));
-            }
-            let lines = self.backlog.user_mut(user);
-            (lines.in_play, lines.is_over) = (in_play, false);
-            lines.unvisited.take_if(|_| is_partial);
-            if self.backlog.sole_user().is_none() {
-                self.reenter(user, false);
-            }
-        }
-        true
-    }
-
-    fn open_for_rehearsal(&mut self, line: LineId) {
-        let line = self.backlog.line_mut(line);
-        line.is_open = line.is_blocked();
     }
 
     /// Of the users that the round has come to, those at a limit are left out of the next ones, until that may have changed.

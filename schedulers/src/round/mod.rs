@@ -1,22 +1,23 @@
 //! One round of decisions: what a policy sees, and the calls with which it builds a proposal.
 
+mod holds;
+mod rehearsal;
+mod shortcuts;
+mod walk;
+
+use ohm_cellstate::placeable::{must_start, obstacle};
 use ohm_cellstate::{
-    Ask, Charge, Claim, Evictions, Job, NodeId, NodeState, Pick, QueueId, Refusal, Replica, ShapeId, StageId,
+    Ask, Charge, Claim, Job, NodeId, NodeState, Pick, QueueId, Refusal, Replica, ShapeId, StageId,
     StandingClaim, Start, State, Time, Transaction,
 };
 use rustc_hash::FxHashSet;
 
+pub use self::holds::Holding;
+pub(crate) use self::walk::{UserLines, Walk};
 use crate::backlog::Backlog;
 use crate::chooser::{Chooser, Gate};
-use crate::line::Kind;
 use crate::locality::{Locality, Spot, has_preference};
-use crate::placeable::{must_start, obstacle};
-use crate::scheduler::{PATIENCE, UNCONTENDED_STANDING_CLAIMS};
-use crate::walk::Walk;
 use crate::{Candidate, Distance, Line, LineId, Ranked, Wait};
-
-/// Holds cost every placement in the cell a check, so one thread may not take them all.
-const HOLDS_PER_THREAD: usize = 8;
 
 /// How much one round may draft.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,14 +32,6 @@ impl Default for RoundLimit {
     fn default() -> Self {
         Self { tasks: 256, jobs: usize::MAX }
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Holding {
-    InForce,
-    /// It is in this round's proposal. The next round knows when it starts, and so what may pass it.
-    Requested,
-    Impossible,
 }
 
 /// A node that the commit keeps refusing for a shape, though the replica allows it.
@@ -59,6 +52,8 @@ pub(crate) struct Plan {
     pub standing: Vec<StandingClaim>,
     /// The queues whose neediest line the rehearsal has come to.
     pub rehearsed: FxHashSet<QueueId>,
+    /// Starving lines that were passed, each with how much had been drafted by then.
+    passed: Vec<(LineId, usize)>,
     /// For the latest drafts, if it matters which of their stage's tasks they are.
     picks: Vec<Pick>,
 }
@@ -169,57 +164,10 @@ impl Round<'_> {
         })
     }
 
-    /// Whether no other waiting task could start where the line's cannot, so that none can overtake it.
-    pub fn is_smallest(&self, line: LineId) -> bool {
-        let least = self.backlog.least_demand();
-        self.asks_at_most(line, [least.cpu.0, least.memory.0, least.gpu.0])
-    }
-
-    fn asks_at_most(&self, line: LineId, least: [i64; 3]) -> bool {
-        let (line, room) = (self.line(line), self.state().room());
-        let shape = room.shape(line.shape());
-        let is_plain =
-            shape.demand.named().is_empty() && shape.max_per_node.is_none() && shape.rule_tag.is_none();
-        let is_single =
-            line.likeness.kind == Kind::Tasks || line.head().is_some_and(|head| !self.job(head.stage).gang);
-        is_plain
-            && is_single
-            && !room.is_choosy(line.shape())
-            && (0..3).all(|at| line.demand[at] <= least[at])
-    }
-
-    /// Whether the line's first job has a hold that this round has not used up.
-    pub fn is_held(&self, line: LineId) -> bool {
-        let is_held = |stage| self.state().room().hold(stage).is_some() && !self.backlog.has_drafted(stage);
-        self.line(line).head().is_some_and(|head| is_held(head.stage))
-    }
-
-    /// Wants a hold for the first job of a blocked line. One that no round wants any more is given up.
-    pub fn hold(&mut self, line: LineId) -> Holding {
-        self.want_hold(line);
-        match self.line(line).head().is_some_and(|head| self.plan.holds.contains(&head.stage)) {
-            true if self.is_held(line) => Holding::InForce,
-            true => Holding::Requested,
-            false => Holding::Impossible,
-        }
-    }
-
-    fn want_hold(&mut self, line: LineId) {
-        let Some(stage) = self.line(line).head().map(|head| head.stage) else { return };
-        if self.plan.holds.contains(&stage)
-            || self.now < self.line(line).unholdable_until
-            || self.plan.holds.len() >= HOLDS_PER_THREAD
-        {
-            return;
-        }
-        self.plan.holds.push(stage);
-        if !self.is_held(line) || self.is_sweep {
-            let job = self.job(stage);
-            let tasks = if job.gang { job.ready_tasks(stage.stage) } else { 1 };
-            let nodes =
-                self.chooser.hold_nodes(self.replica.state().room(), self.backlog.line(line).shape(), tasks);
-            self.request_hold(stage, nodes, Evictions::None);
-        }
+    /// Room that is held for a task, or has been cleared for it, is not passed up.
+    fn waits_for_input(&self, stage: StageId) -> bool {
+        let is_held = self.state().room().hold(stage).is_some() || self.plan.holds.contains(&stage);
+        self.backlog.habits.waits_for_input && !is_held
     }
 
     #[inline]
@@ -245,7 +193,7 @@ impl Round<'_> {
                 let charge = match is_particular {
                     false => self.chooser.choose(&gate, profile),
                     true => {
-                        let waits = self.backlog.habits.waits_for_input.then_some(self.now);
+                        let waits = self.waits_for_input(stage).then_some(self.now);
                         choose_near(state, &gate, self.chooser, self.locality, waits, &mut self.plan.picks)?
                     }
                 };
@@ -285,30 +233,6 @@ impl Round<'_> {
         result
     }
 
-    fn rehearse(&mut self, line: LineId, stage: StageId, tasks: u32) -> Result<(), Wait> {
-        // Whatever the policy, the line that it would serve first in each queue is not passed over for ever.
-        let blocked = self.backlog.line(line);
-        if blocked.unholdable_until <= self.now
-            && self.plan.rehearsed.insert(blocked.queue())
-            && blocked.last_progress + PATIENCE <= self.now
-            && blocked.rests_until().is_none()
-            && !self.least_in_cell.is_some_and(|least| self.asks_at_most(line, least))
-        {
-            self.want_hold(line);
-        }
-        if self.job(stage).gang {
-            // It can have no standing claim, but it has had its turn.
-            self.budget -= 1;
-            return Err(Wait::NoRoom);
-        }
-        let ask = self.job(stage).ask(stage.stage, self.now);
-        for _ in 0..tasks {
-            self.state().room().within_limits(&ask).map_err(Wait::Limit)?;
-            self.replica.draft_unplaced(ask);
-        }
-        Ok(())
-    }
-
     /// Turns the draft from `mark` on, which covers `tasks` of the line's first stage, into claims.
     #[inline]
     fn claim_drafts(&mut self, line: LineId, stage: StageId, mark: usize, tasks: u32) {
@@ -317,29 +241,9 @@ impl Round<'_> {
         if !self.walk.is_rehearsal {
             self.backlog.line_mut(line).last_progress = self.now;
         }
-        let waits_for_input = self.backlog.habits.waits_for_input;
         let transaction = self.backlog.note_drafted(state, job, stage.stage, tasks, self.now);
         if self.walk.is_rehearsal {
-            match self.plan.standing.last_mut().filter(|last| last.stage == stage) {
-                Some(last) => last.tasks += tasks,
-                None => {
-                    // The cell offers room only to the first few, so only those pass any up.
-                    let is_offered_room =
-                        self.is_contended && self.plan.standing.len() < UNCONTENDED_STANDING_CLAIMS;
-                    let until = (is_offered_room && waits_for_input)
-                        .then(|| self.locality.stands_local_until(state.room(), job, stage.stage, self.now))
-                        .filter(|until| self.now < *until);
-                    let (is_local, own) = (until.is_some(), self.backlog.line_mut(line));
-                    own.wait = until.map(Wait::FarFromInput).or(own.wait.take());
-                    let heeds_load = self.chooser.heeds_load();
-                    self.plan.standing.push(StandingClaim {
-                        is_local,
-                        heeds_load,
-                        ..StandingClaim::anywhere(stage, tasks)
-                    });
-                }
-            }
-            return;
+            return self.stand(line, stage, tasks);
         }
         let transactions = &mut self.plan.transactions;
         let at = *transaction.get_or_insert_with(|| {

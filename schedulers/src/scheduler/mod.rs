@@ -1,11 +1,13 @@
 //! The round that every policy shares: catch up, decide, hear the outcome, retry, park.
 
+mod outcome;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use ohm_cellstate::limits::{HOLD_LIFETIME, MAX_STANDING_CLAIMS};
 use ohm_cellstate::{
-    Batch, Cell, Change, Evictions, Fate, HoldRequest, JobId, Loss, Pick, Proposal, Receipt, Refusal,
-    Replica, Scope, Shape, Span, StageId, State, ThreadId, Time, Transaction, TransactionResult,
+    Batch, Cell, Change, Fate, Proposal, Replica, Scope, Shape, Span, StageId, State, ThreadId, Time,
+    Transaction,
 };
 use rustc_hash::FxHashMap;
 
@@ -13,8 +15,7 @@ use crate::backlog::Backlog;
 use crate::chooser::Chooser;
 use crate::explain::explain_wait;
 use crate::locality::Locality;
-use crate::round::{Plan, Shunned};
-use crate::walk::Walk;
+use crate::round::{Plan, Shunned, Walk};
 use crate::{Explanation, Line, Policy, Reason, Round, RoundLimit, SchedulerSpec, Wait};
 
 /// How long the neediest line may go without starting a task before it gets a hold.
@@ -256,8 +257,10 @@ impl Scheduler {
         };
         if round.backlog.line_count() > 0 {
             round.place_preemptors();
+            round.keep_holds(&self.holds);
             round.backlog.update_turns(round.replica.state());
             self.policy.decide(&mut round);
+            round.hold_for_the_overtaken();
         }
         self.was_full = round.close_shortlist() && !round.is_spent() || round.walk.is_full;
         if !round.is_spent() {
@@ -319,76 +322,6 @@ impl Scheduler {
             let mut find = || self.chooser.fallbacks(state.room(), stage.shape);
             transaction.fallbacks =
                 if is_alone { find() } else { by_shape.entry(stage.shape).or_insert_with(find).clone() };
-        }
-    }
-
-    /// Learns from the outcome of a proposal, once it has caught up to the commit. A lost race needs nothing
-    /// done about it: the tasks still wait, in their place, and the next round tries again on fresh state.
-    pub fn hear(&mut self, proposal: &Proposal, receipt: &Receipt, now: Time) {
-        self.has_news |= receipt.is_contended && !self.is_contended;
-        self.is_contended = receipt.is_contended;
-        for (transaction, verdict) in proposal.transactions.iter().zip(&receipt.verdicts) {
-            if let Some((hold, refusal)) = transaction.hold.as_ref().zip(verdict.hold_refusal.as_ref()) {
-                self.note_refused_hold(transaction.job, hold, refusal, now);
-            }
-            if verdict.result == TransactionResult::Committed {
-                continue;
-            }
-            self.chooser.note_freed(transaction.claims.iter().map(|claim| claim.node));
-            // A transaction that was undone as a whole leaves room that its own claims had taken.
-            let is_comparable = verdict.placed > 0
-                || transaction.claims.len() == 1
-                || verdict.result == TransactionResult::Refused;
-            for loss in verdict
-                .losses
-                .iter()
-                .filter(|loss| !loss.used_fallback && loss.rival.is_none() && is_comparable)
-            {
-                self.note_if_unexplained(
-                    StageId { job: transaction.job, stage: loss.claim.stage },
-                    loss,
-                    now,
-                );
-            }
-            if verdict.result == TransactionResult::Conflict && !self.seating.spec.avoid_conflicts {
-                self.backlog.send_to_tail(transaction.job, self.replica.state().last_job_id());
-            }
-        }
-    }
-
-    fn note_refused_hold(&mut self, job: JobId, hold: &HoldRequest, refusal: &Refusal, now: Time) {
-        let stage = StageId { job, stage: hold.stage };
-        let Some(job) = self.replica.state().job(job).filter(|_| *refusal != Refusal::TaskGone) else {
-            return;
-        };
-        if hold.evictions == Evictions::Fewest {
-            self.backlog.note_no_evictions(stage, job.priority, refusal, now);
-        } else if let Some(line) = self.backlog.line_of(stage, false) {
-            self.backlog.line_mut(line).unholdable_until = now + SWEEP_EVERY;
-        }
-    }
-
-    /// Left alone, a claim that the replica allows and the commit refuses would be made again for ever.
-    fn note_if_unexplained(&mut self, stage: StageId, loss: &Loss, now: Time) {
-        let (state, node) = (self.replica.state(), loss.claim.node);
-        let Some(job) = state.job(stage.job).filter(|job| job.ready_tasks(stage.stage) > 0) else { return };
-        let ask = job.ask(stage.stage, now);
-        let is_allowed = state.room().within_limits(&ask).is_ok() && state.room().admits(&ask, node).is_ok();
-        // Whether a hold binds depends on the queues' shares, which the rest of the same commit may have moved.
-        // And the cell may itself have started the task that a claim names.
-        if !is_allowed
-            || loss.refusal == Refusal::TaskGone && loss.claim.task != Pick::Next
-            || matches!(loss.refusal, Refusal::Stale | Refusal::Held { .. } | Refusal::HeadroomHeld { .. })
-        {
-            return;
-        }
-        self.incidents.disagreements += 1;
-        let (refusal, until) = (loss.refusal.clone(), now + REST);
-        if refusal.is_about_node() {
-            self.shunned.retain(|other| (other.shape, other.node) != (ask.shape, node));
-            self.shunned.push(Shunned { shape: ask.shape, node, refusal, until });
-        } else if let Some(line) = self.backlog.line_of(stage, job.gang) {
-            self.backlog.line_mut(line).close(Wait::Refused(refusal, until));
         }
     }
 
