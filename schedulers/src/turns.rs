@@ -190,10 +190,10 @@ impl Turns {
     fn standing(&self, queue: QueueId, ledger: &Ledger) -> Standing {
         let wants = &self.contests[queue.index()].wants;
         if wants.len() < 2 {
-            return ledger.standing(queue);
+            return ledger.standing_for_turn(queue, |_| true);
         }
         let next = self.first_in(queue).and_then(|user| self.entrants[user.index()].want.as_ref());
-        ledger.standing_in(queue, |own| {
+        ledger.standing_for_turn(queue, |own| {
             next.is_none_or(|next| next == own) || wants.iter().all(|(want, _)| want != own)
         })
     }

@@ -177,12 +177,13 @@ impl Cell {
         }
         let end = |attempt: &Attempt| match attempt.stop.is_some() || terms.victims.contains(&attempt.id) {
             true => Some((self.now(), attempt.charge)),
+            // An estimate may be wrong, and victims would then have gone for nothing.
+            false if preempts => None,
             false => Some((self.expected_end(attempt)?, attempt.charge)),
         };
         let need = Need { stage: terms.stage, shape: stage.shape, account: job.account, tasks, preempts };
         let promised = |node| if preempts { self.promised(node, job.id) } else { Amounts::default() };
-        let hold = room.plan_hold(&need, &nodes, running.filter_map(end), promised, self.now());
-        hold.filter(|hold| !preempts || hold.start <= self.now())
+        room.plan_hold(&need, &nodes, running.filter_map(end), promised, self.now())
     }
 
     /// An attempt that outlives its estimate is given twice as long, up to its limit.

@@ -119,7 +119,7 @@ impl Cell {
             };
         let neediest = fitting.min_by(|(a, a_served, _), (b, b_served, _)| {
             room.ledger
-                .compare(a.queue, b.queue)
+                .compare_turns(a.queue, b.queue)
                 .then_with(|| priorities(a, b))
                 .then_with(|| users(a, b))
                 .then(a_served.cmp(b_served))

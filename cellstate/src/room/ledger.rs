@@ -4,9 +4,10 @@ use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::{AccountId, Amounts, Bound, Layout, Milli, Name, QueueId, Refusal, Resource, Share};
+use crate::{AccountId, Amounts, Bound, Hold, Layout, Milli, Name, QueueId, Refusal, Resource, Share};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Account {
@@ -34,6 +35,7 @@ pub struct Ledger {
     /// By queue, each including its descendants.
     used: Vec<Amounts>,
     past: Vec<Amounts>,
+    held: FxHashMap<QueueId, Amounts>,
     accounts: Vec<Account>,
     /// By queue: its parent, and whether any limit bears on it. It spares each task a walk through the layout.
     links: Vec<(Option<QueueId>, bool)>,
@@ -41,9 +43,17 @@ pub struct Ledger {
 
 impl Default for Ledger {
     fn default() -> Self {
-        let (layout, capacity, accounts) = Default::default();
+        let (layout, capacity, held, accounts) = Default::default();
         let nothing = || vec![Amounts::default()];
-        Self { layout, capacity, used: nothing(), past: nothing(), accounts, links: vec![(None, false)] }
+        Self {
+            layout,
+            capacity,
+            used: nothing(),
+            past: nothing(),
+            held,
+            accounts,
+            links: vec![(None, false)],
+        }
     }
 }
 
@@ -73,37 +83,60 @@ impl Ledger {
     }
 
     pub fn standing(&self, queue: QueueId) -> Standing {
-        self.standing_in(queue, |_| true)
+        self.standing_with(queue, self.used(queue), |_| true)
     }
 
-    /// A queue's standing in only some of the resources.
+    /// Its standing for the next task, in only some of the resources. What is held for it counts as used: otherwise its
+    /// small tasks would keep it at its share, and its hold would bind nobody.
     #[inline]
-    pub fn standing_in(&self, id: QueueId, counts: impl Fn(&Resource) -> bool) -> Standing {
-        if let Some(part) = self.part_of_guarantee(id, &counts).filter(|part| *part < Share::WHOLE) {
+    pub fn standing_for_turn(&self, id: QueueId, counts: impl Fn(&Resource) -> bool) -> Standing {
+        let mut used = Cow::Borrowed(self.used(id));
+        if let Some(held) = self.held.get(&id) {
+            used.to_mut().add(held, 1);
+        }
+        self.standing_with(id, &used, counts)
+    }
+
+    #[inline]
+    fn standing_with(&self, id: QueueId, used: &Amounts, counts: impl Fn(&Resource) -> bool) -> Standing {
+        if let Some(part) = self.part_of_guarantee(id, used, &counts).filter(|part| *part < Share::WHOLE) {
             return Standing::Under(part);
         }
-        let (counted, weight) =
-            (self.with_past(self.used(id), &self.past[id.index()]), self.layout.queue(id).weight);
+        let (counted, weight) = (self.with_past(used, &self.past[id.index()]), self.layout.queue(id).weight);
         let share = counted
             .largest_share(|resource| if counts(resource) { self.capacity.get(resource) } else { 0 }, weight);
         Standing::Over(share.unwrap_or_else(|| Share::new(0, 1, weight)))
     }
 
+    pub(super) fn set_held(&mut self, holds: &[Hold]) {
+        self.held.clear();
+        for hold in holds {
+            for (queue, _) in self.layout.ancestry(self.accounts[hold.account.index()].queue) {
+                self.held.entry(queue).or_default().add(&hold.total(), 1);
+            }
+        }
+    }
+
     /// The standing of a queue that has just gained room: to have filled its guarantee is still to be within it.
     pub(crate) fn standing_as_claimant(&self, id: QueueId) -> Standing {
-        let part = self.part_of_guarantee(id, |_| true).filter(|part| *part <= Share::WHOLE);
+        let part = self.part_of_guarantee(id, self.used(id), |_| true).filter(|part| *part <= Share::WHOLE);
         part.map_or_else(|| self.standing(id), Standing::Under)
     }
 
     /// None if it has no guarantee of anything that it uses.
     #[inline]
-    fn part_of_guarantee(&self, id: QueueId, counts: impl Fn(&Resource) -> bool) -> Option<Share> {
+    fn part_of_guarantee(
+        &self,
+        id: QueueId,
+        used: &Amounts,
+        counts: impl Fn(&Resource) -> bool,
+    ) -> Option<Share> {
         let guarantee =
             self.layout.queue(id).guarantee.as_ref().filter(|guarantee| !guarantee.is_nothing())?;
         let guaranteed =
             |resource: &_| if counts(resource) { guarantee.of(resource, &self.capacity) } else { 0 };
-        let uses_nothing = || self.used(id).iter().all(|(resource, _)| !counts(&resource));
-        self.used(id).largest_share(guaranteed, Milli::ONE).or_else(|| uses_nothing().then(Share::default))
+        let uses_nothing = || used.iter().all(|(resource, _)| !counts(&resource));
+        used.largest_share(guaranteed, Milli::ONE).or_else(|| uses_nothing().then(Share::default))
     }
 
     /// A user's dominant share of the cell, in one queue.
@@ -159,8 +192,24 @@ impl Ledger {
 
     /// `Less` if `a` is further under its share than `b`.
     pub fn compare(&self, a: QueueId, b: QueueId) -> Ordering {
+        self.compare_by(a, b, |queue| self.standing(queue))
+    }
+
+    /// `Less` if `a` has its turn before `b`.
+    pub(crate) fn compare_turns(&self, a: QueueId, b: QueueId) -> Ordering {
+        self.compare_by(a, b, |queue| self.standing_for_turn(queue, |_| true))
+    }
+
+    fn compare_by(&self, a: QueueId, b: QueueId, standing: impl Fn(QueueId) -> Standing) -> Ordering {
         let (a, b) = self.rivals(a, b);
-        if a == b { Ordering::Equal } else { self.standing(a).cmp(&self.standing(b)) }
+        if a == b { Ordering::Equal } else { standing(a).cmp(&standing(b)) }
+    }
+
+    /// Whether `a` could evict work of `b` for the sake of its guarantee.
+    pub(super) fn could_reclaim(&self, a: QueueId, b: QueueId) -> bool {
+        self.layout.queue(a).preempt
+            && a != b
+            && matches!(self.standing(self.rivals(a, b).0), Standing::Under(_))
     }
 
     /// Whether any limit is stated for the user, or at or above its queue.

@@ -306,9 +306,14 @@ impl Room {
 
     /// A hold does not bind a queue that is further under its share than the holder's. Otherwise a queue
     /// that always has a job waiting would take every slot that comes free.
+    /// Nor does it bind one that would evict the holder as soon as that had started.
     fn binds(&self, hold: &Hold, ask: &Ask) -> bool {
-        let queue_of = |account| self.ledger.account(account).queue;
-        hold.preempts || self.ledger.compare(queue_of(ask.account), queue_of(hold.account)).is_ge()
+        let [own, holder] = [ask.account, hold.account].map(|account| self.ledger.account(account).queue);
+        let ledger = &self.ledger;
+        let would_borrow =
+            || matches!(ledger.standing_for_turn(ledger.rivals(own, holder).1, |_| true), Standing::Over(_));
+        hold.preempts
+            || ledger.compare(own, holder).is_ge() && !(ledger.could_reclaim(own, holder) && would_borrow())
     }
 
     #[inline]
@@ -448,5 +453,6 @@ impl Room {
         self.holds.retain(|other| other.stage != stage);
         self.holds.extend(hold);
         self.holds.sort_by_key(Hold::rank);
+        self.ledger.set_held(&self.holds);
     }
 }

@@ -184,7 +184,14 @@ impl Scheduler {
                     chooser.note_shape_changed(*id);
                     self.least_in_cell = lesser(self.least_in_cell, shape);
                 }
-                Change::Held { stage, .. } | Change::Timed { stage, .. } => backlog.touch(stage.job),
+                Change::Held { stage, hold } => {
+                    backlog.touch(stage.job);
+                    hold.as_deref()
+                        .or(state.room().hold(*stage))
+                        .iter()
+                        .for_each(|hold| backlog.turns.note_change(hold.account));
+                }
+                Change::Timed { stage, .. } => backlog.touch(stage.job),
                 other if let Some(job) = other.job() => backlog.watch(job),
                 _ => {}
             }

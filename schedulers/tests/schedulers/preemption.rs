@@ -168,3 +168,20 @@ fn a_task_is_not_started_only_to_be_evicted_by_its_own_queue() {
         (0..49).for_each(|_| (d.tick(), assert_eq!(d.running([low]), [0], "{policy}")).0);
     }
 }
+
+#[test]
+fn a_gang_gets_no_hold_on_room_from_which_it_would_be_evicted() {
+    let mut d = Driver::single("policy = 'fair'", &[OWNER, BORROWER], &["cpu=4"]);
+    _ = (d.run("queue = 'q', count = 99, estimate = 7"), d.run("gang = true, count = 4"));
+    (0..100).for_each(|_| (d.tick(), assert_eq!(stopping(&d), [])).0);
+}
+
+#[test]
+fn a_victim_does_not_get_its_room_back_because_another_task_should_have_ended() {
+    let mut d = Driver::single("policy = 'fair'", &[OWNER, BORROWER], &["cpu=4"]);
+    let (_, victim) = (d.run("cpu = 3, preemptible = false"), d.run(""));
+    d.pass(seconds(60));
+    let urgent = d.run("queue = 'q'");
+    d.end(stopping(&d)[0].id, Exit::Stopped);
+    assert_eq!(d.refusal(victim, 0), Some(Refusal::Held { job: urgent }));
+}
