@@ -6,7 +6,7 @@ use std::hash::BuildHasher;
 use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
 
-use crate::{Job, Rules, Span, StageIndex, State};
+use crate::{Attempt, Job, Rules, Span, StageId, StageIndex, State, Time};
 
 const ENOUGH_SAMPLES: u32 = 3;
 /// Between this many and twice as many of the latest recurrences are remembered.
@@ -69,18 +69,56 @@ impl Timings {
         }
     }
 
-    fn get(&self, recurrence: Recurrence) -> Option<Timing> {
+    fn get(&self, job: &Job, stage: StageIndex) -> Option<Timing> {
+        let recurrence = Recurrence::of(job, stage)?;
         self.recent.get(&recurrence).or_else(|| self.older.get(&recurrence)).copied()
     }
 }
 
+/// How long a stage's attempts are planned for.
+pub(crate) struct Expectation {
+    /// On a standard node.
+    known: Option<Span>,
+    rules: Rules,
+}
+
+impl Expectation {
+    /// An attempt that outlives it is given twice as long, up to its limit.
+    #[inline]
+    pub fn end(&self, attempt: &Attempt, state: &State) -> Option<Time> {
+        let at_speed = |mean: Span| match state
+            .room
+            .node(attempt.charge.node)
+            .spec
+            .speeds
+            .slowness(self.rules.profile)
+        {
+            1.0 => mean,
+            slowness => mean.times(slowness),
+        };
+        let mut duration = self.known.map(at_speed).or(self.rules.expected_duration())?.max(Span(1));
+        while attempt.since + duration < state.time {
+            duration = duration + duration;
+        }
+        Some(attempt.since + self.rules.time_limit.map_or(duration, |limit| limit.min(duration)))
+    }
+}
+
 impl State {
+    pub(crate) fn expectation(&self, id: StageId) -> Expectation {
+        let job = &self.jobs[&id.job];
+        Expectation {
+            known: self.known_timing(job, id.stage).map(|timing| timing.mean),
+            rules: job.stage(id.stage).spec.rules,
+        }
+    }
+
     /// The stage's estimate; else what its own tasks have taken; else what those of its earlier runs took.
     pub fn known_timing(&self, job: &Job, index: StageIndex) -> Option<Timing> {
         let (stage, is_enough) = (job.stage(index), |timing: &Timing| timing.samples >= ENOUGH_SAMPLES);
         (stage.spec.rules.estimate.map(Timing::around))
             .or_else(|| stage.timing.as_deref().copied().filter(is_enough))
-            .or_else(|| self.timings.get(Recurrence::of(job, index)?).filter(is_enough))
+            .or_else(|| self.timings.get(job, index).filter(is_enough))
             .filter(|_| !stage.spec.rules.is_service())
     }
 

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use rustc_hash::FxHashMap;
+
 use super::Cell;
 use super::evictions::Case;
 use crate::limits::{HOLD_LIFETIME, MAX_HOLDS};
@@ -175,29 +177,24 @@ impl Cell {
         if self.state.is_large() && nodes.len() <= WARMED_AT_ONCE {
             self.state.warm(running.clone().map(|attempt| attempt.task.stage_id()));
         }
+        let mut expectations = FxHashMap::default();
         let end = |attempt: &Attempt| match attempt.stop.is_some() || terms.victims.contains(&attempt.id) {
             true => Some((self.now(), attempt.charge)),
             // An estimate may be wrong, and victims would then have gone for nothing.
             false if preempts => None,
-            false => Some((self.expected_end(attempt)?, attempt.charge)),
+            false => {
+                let stage = attempt.task.stage_id();
+                let expected = expectations.entry(stage).or_insert_with(|| self.state.expectation(stage));
+                Some((expected.end(attempt, &self.state)?, attempt.charge))
+            }
         };
         let need = Need { stage: terms.stage, shape: stage.shape, account: job.account, tasks, preempts };
         let promised = |node| if preempts { self.promised(node, job.id) } else { Amounts::default() };
         room.plan_hold(&need, &nodes, running.filter_map(end), promised, self.now())
     }
 
-    /// An attempt that outlives its estimate is given twice as long, up to its limit.
     pub fn expected_end(&self, attempt: &Attempt) -> Option<Time> {
-        let job = self.job(attempt.task.job);
-        let rules = &job.stage(attempt.task.stage).spec.rules;
-        let slowness = || self.state.room.node(attempt.charge.node).spec.speeds.slowness(rules.profile);
-        let known =
-            self.state.known_timing(job, attempt.task.stage).map(|timing| timing.mean.times(slowness()));
-        let mut duration = known.or(rules.expected_duration())?.max(Span(1));
-        while attempt.since + duration < self.now() {
-            duration = duration + duration;
-        }
-        Some(attempt.since + rules.time_limit.map_or(duration, |limit| limit.min(duration)))
+        self.state.expectation(attempt.task.stage_id()).end(attempt, &self.state)
     }
 
     fn publish_hold(&mut self, hold: Hold) {

@@ -71,7 +71,7 @@ pub(crate) struct Backlog {
     /// For CPU, memory and GPU, how many lines ask for each amount.
     demands: [BTreeMap<i64, usize>; 3],
     /// By shape, and then by time limit.
-    by_shape: BTreeMap<ShapeId, BTreeSet<(Span, LineId)>>,
+    by_shape: BTreeSet<(ShapeId, Span, LineId)>,
     jobs: FxHashMap<JobId, Waiting>,
     stale: Vec<JobId>,
     reviews: BTreeSet<(Time, JobId)>,
@@ -174,7 +174,7 @@ impl Backlog {
         Amounts::new(Milli(cpu), Bytes(memory), Milli(gpu))
     }
 
-    pub fn by_shape(&self) -> &BTreeMap<ShapeId, BTreeSet<(Span, LineId)>> {
+    pub fn by_shape(&self) -> &BTreeSet<(ShapeId, Span, LineId)> {
         &self.by_shape
     }
 

@@ -36,10 +36,12 @@ impl Backlog {
     /// Most changes only move a job of one stage within its line. None if there is more to this one.
     #[inline]
     fn reposition(&mut self, id: JobId, state: &State, now: Time) -> Option<()> {
-        let (waiting, job) = (self.jobs.get_mut(&id)?, state.job(id)?);
+        let waiting = self.jobs.get_mut(&id)?;
+        let is_in_line = |entry: &Option<Entry>| entry.is_some_and(|entry| entry.drafted < entry.ready);
+        let job = waiting.entries.first().filter(|entry| is_in_line(entry)).and_then(|_| state.job(id))?;
         let ([Some(entry)], [stage]) = (&mut waiting.entries[..], &job.stages[..]) else { return None };
         let (line, ready) = (self.lines[entry.line.0 as usize].as_mut()?, job.ready_tasks(StageIndex(0)));
-        let stays = ready > 0 && entry.drafted < entry.ready && entry.position.turn == waiting.turn;
+        let stays = ready > 0 && entry.position.turn == waiting.turn;
         if !stays || line.likeness.kind != Kind::Tasks || state.room().hold(entry.position.stage).is_some() {
             return None;
         }
@@ -178,7 +180,7 @@ impl Backlog {
             self.by_queue[line.queue().index()].insert(line.account());
         }
         self.by_likeness.insert(line.likeness, id);
-        self.by_shape.entry(line.shape()).or_default().insert((line.longest_run(), id));
+        self.by_shape.insert((line.shape(), line.longest_run(), id));
         self.demands
             .iter_mut()
             .zip(line.demand)
@@ -212,13 +214,7 @@ impl Backlog {
         let Some(line) = self.lines[id.0 as usize].take_if(|line| line.members == 0) else { return };
         self.by_likeness.remove(&line.likeness);
         self.vacant.push(id);
-        if self
-            .by_shape
-            .get_mut(&line.shape())
-            .is_some_and(|lines| lines.remove(&(line.longest_run(), id)) && lines.is_empty())
-        {
-            self.by_shape.remove(&line.shape());
-        }
+        self.by_shape.remove(&(line.shape(), line.longest_run(), id));
         for (amounts, amount) in self.demands.iter_mut().zip(line.demand) {
             if *amounts.entry(amount).and_modify(|lines| *lines -= 1).or_default() == 0 {
                 amounts.remove(&amount);

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use ohm_cellstate::{AccountId, Ask, JobId, StageId, StageIndex, Time};
+use ohm_cellstate::{AccountId, Ask, JobId, ShapeId, Span, StageId, StageIndex};
 
 use super::walk::FEW_LINES;
 use crate::backlog::Backlog;
 use crate::chooser::Gate;
-use crate::{Round, Wait};
+use crate::{LineId, Round, Wait};
 
 const SHORTLISTED_PER_LINE: usize = 2;
 
@@ -43,20 +43,20 @@ impl Round<'_> {
         let held = room.holds().iter().filter_map(|hold| backlog.line_of(hold.stage, false));
         let mut lines =
             Vec::from_iter(held.filter(|line| !backlog.has_visited(*line) || backlog.line(*line).is_open()));
-        for (tried, (shape, alike)) in backlog.by_shape().iter().enumerate() {
-            let sure_end = alike.first().map_or(Time::NEVER, |(shortest, _)| self.now + *shortest);
-            let ask = &Ask {
-                stage: StageId { job: JobId(0), stage: StageIndex(0) },
-                shape: *shape,
-                account: user,
-                sure_end,
-            };
-            let is_admitted =
-                self.chooser.choose(&Gate { room, ask, avoid: &[], heeds_load }, None).is_some();
-            if tried >= most || is_admitted && lines.len() + alike.len() > most {
+        let from = |shape: ShapeId| backlog.by_shape().range((shape, Span::ZERO, LineId(0))..).copied();
+        let shapes =
+            std::iter::successors(from(ShapeId(0)).next(), |(shape, ..)| from(ShapeId(shape.0 + 1)).next());
+        for (tried, (shape, shortest, _)) in shapes.enumerate() {
+            let stage = StageId { job: JobId(0), stage: StageIndex(0) };
+            let ask = &Ask { stage, shape, account: user, sure_end: self.now + shortest };
+            if self.chooser.choose(&Gate { room, ask, avoid: &[], heeds_load }, None).is_some() {
+                lines.extend(
+                    from(shape).take_while(|(own, ..)| *own == shape).take(most + 1).map(|(.., line)| line),
+                );
+            }
+            if tried >= most || lines.len() > most {
                 return;
             }
-            lines.extend(alike.iter().take_while(|_| is_admitted).map(|(_, line)| *line));
         }
         lines.retain(|line| backlog.line(*line).head().is_some());
         self.walk.is_full = lines.is_empty();
