@@ -36,8 +36,8 @@ pub const MAX_LOSSES: u32 = 5;
 
 pub const MAX_FALLBACKS: usize = 16;
 pub const MAX_HOLDS: usize = 64;
-/// The tasks that one round of evictions makes room for, unless they are a gang.
-pub const MAX_PREEMPTING_TASKS: u32 = 256;
+/// The tasks that one hold is for, unless they are a gang.
+pub const MAX_HELD_TASKS: u32 = 256;
 pub const MAX_STANDING_CLAIMS: usize = 256;
 /// A hold that its scheduler does not renew lapses after this long.
 pub const HOLD_LIFETIME: Span = Span::from_secs(60);

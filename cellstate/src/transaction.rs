@@ -79,6 +79,8 @@ pub struct HoldRequest {
     pub stage: StageIndex,
     /// Where it may be. The cost of planning grows with their number.
     pub nodes: Vec<NodeId>,
+    /// If not 0, it is for so many tasks, beside those that start where its user's run already.
+    pub extra: u32,
     /// Stopped only if the hold is granted, and can start as soon as they have.
     pub evictions: Evictions,
 }

@@ -60,18 +60,19 @@ pub(crate) enum Kind {
 #[derive(Debug)]
 pub struct Line {
     pub(crate) likeness: Likeness,
-    queue: QueueId,
+    pub(crate) queue: QueueId,
     /// CPU, memory and GPU for one task.
     pub(crate) demand: [i64; 3],
     /// Apart from the rest, since most looks at a line need no more, and many lines have no more.
-    head: Option<Position>,
-    rest: BTreeSet<Position>,
+    pub(crate) head: Option<Position>,
+    pub(crate) rest: BTreeSet<Position>,
     /// Its head as its user's lines list it.
     pub(crate) listed: Option<Position>,
     /// Stages that belong to it, even if this round has drafted all their tasks.
     pub(crate) members: usize,
     pub(crate) wait: Option<Wait>,
     pub(crate) is_open: bool,
+    pub(crate) formed: Time,
     /// When it formed, or last started a task.
     pub(crate) last_progress: Time,
     /// After the cell has refused it a hold, when to ask again.
@@ -94,6 +95,7 @@ impl Line {
             members: 0,
             wait: None,
             is_open: true,
+            formed: last_progress,
             last_progress,
             unholdable_until: Time::default(),
             refused_evictions: None,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use ohm_cellstate::{AccountId, Evictions, Hold, Refusal, Span, StageId, State, Time};
+use ohm_cellstate::{AccountId, Evictions, Hold, HoldRequest, Refusal, Span, StageId, State, Time};
 
 use crate::backlog::Backlog;
 use crate::{Round, Wait};
@@ -68,7 +68,7 @@ impl Round<'_> {
             self.backlog.line_mut(line).is_open = true;
             self.backlog.turns.note_change(user);
             if self.place(line, tasks) == 0 && self.is_sweep {
-                self.request_hold(stage, Vec::new(), Evictions::None);
+                self.request_hold(stage, HoldRequest::default());
             }
         }
     }
@@ -94,7 +94,10 @@ impl Round<'_> {
             };
             let cases = lines.heads.iter().filter_map(has_case).take(if is_behind { 1 } else { LINES_TRIED });
             for (stage, _) in Vec::from_iter(cases.filter(is_new)) {
-                self.request_hold(stage, Vec::new(), Evictions::Fewest);
+                self.request_hold(
+                    stage,
+                    HoldRequest { evictions: Evictions::Fewest, ..HoldRequest::default() },
+                );
                 asked += 1;
             }
         }

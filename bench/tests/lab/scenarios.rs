@@ -452,3 +452,37 @@ fn a_large_job_does_not_starve_among_wrong_estimates_or_other_users() {
         }
     }
 }
+
+/// The small tasks end at different times, so no node empties by itself.
+#[test]
+fn a_slow_queue_of_whole_nodes_reaches_its_share() {
+    let durations = Vec::from_iter((0..40_000).map(|task| 7.0 + f64::from(task * 37 % 61) / 10.0));
+    let scenario = |queues: [&str; 2]| {
+        format!(
+            "until = 900\n[[node]]\ncount = 100\ncpu = 4\n\
+            [[scheduler]]\nname = 'fast'\npolicy = 'fair'\nqueues = {}\nthink_job = 0.1\n\
+            [[scheduler]]\nname = 'slow'\npolicy = 'fair'\nqueues = {}\nthink_job = 5\n\
+            [[job]]\nqueue = 'a'\ndurations = {durations:?}\n[[job]]\nqueue = 'b'\nat = 20\ncpu = 4\ncount = 9999\nduration = 10\n",
+            queues[0], queues[1]
+        )
+    };
+    let mut shares = Vec::new();
+    for (policy, queues) in
+        itertools::iproduct!(ohm_schedulers::PolicyName::all(), [["['a']", "['b']"], ["['a', 'b']", "['c']"]])
+    {
+        let (plan, mut csv) =
+            (plan(&scenario(queues), &format!("scheduler.policy={policy}"), None).unwrap(), Vec::new());
+        plan.run(1, ohm_bench::sim::Observers { attempts: Some(Box::new(&mut csv)), ..Default::default() })
+            .unwrap();
+        let attempts: Vec<Attempt> =
+            csv::Reader::from_reader(&csv[..]).deserialize().map(Result::unwrap).collect();
+        let used = |own: &Attempt| {
+            own.cpu as f64 * (own.end.unwrap_or(900.0) - own.start.max(300.0)).max(0.0) / 4000.0 / 600.0
+        };
+        shares
+            .push(["a", "b"].map(|queue| {
+                attempts.iter().filter(|own| own.queue == queue).map(used).sum::<f64>().round()
+            }));
+    }
+    assert!(shares.as_flattened().iter().all(|share| (45.0..=55.0).contains(share)), "{shares:?}");
+}

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::Cell;
 use super::evictions::Case;
-use crate::limits::{HOLD_LIFETIME, MAX_HOLDS};
+use crate::limits::{HOLD_LIFETIME, MAX_HELD_TASKS, MAX_HOLDS};
 use crate::room::Need;
 use crate::state::WARMED_AT_ONCE;
 use crate::{
@@ -27,6 +27,8 @@ pub(super) struct Terms {
     pub victims: BTreeSet<AttemptId>,
     /// If the cell chose those, how many tasks they make room for on each node.
     promises: BTreeMap<NodeId, u32>,
+    /// If not 0, how many tasks it is still for. Its nodes then run nothing of its user.
+    extra: u32,
     lapses: Time,
     /// How often room on its nodes has been freed, or used by the holder, since it was planned.
     frees: usize,
@@ -69,7 +71,16 @@ impl Cell {
         let nodes = BTreeSet::from_iter(request.nodes.iter().copied().chain(held)).into_iter().collect();
         let (victims, promises) = Default::default();
         let moves = earlier.and_then(|at| self.hold_terms[at].moves);
-        let mut terms = Terms { stage, by, nodes, victims, promises, lapses, frees: 0, moves };
+        let mut terms = Terms { stage, by, nodes, victims, promises, extra: 0, lapses, frees: 0, moves };
+        let job = self.job(stage.job);
+        if request.extra > 0 && !job.gang && request.evictions == Evictions::None {
+            let is_own = |attempt: &Attempt| self.job(attempt.task.job).account == job.account;
+            let mut wider = Terms { extra: request.extra.min(MAX_HELD_TASKS), ..terms.clone() };
+            wider.nodes.retain(|node| !self.state.attempts_on(*node).any(is_own));
+            if self.plan(&wider, &wider.nodes).is_some() {
+                terms = wider;
+            }
+        }
         self.add_victims(&mut terms, &request.evictions)?;
         let refusal = if terms.victims.is_empty() { Refusal::Unholdable } else { Refusal::PointlessEviction };
         let hold;
@@ -119,13 +130,18 @@ impl Cell {
     /// A task of the stage has started, which ends its hold unless that is for more.
     pub(super) fn use_hold(&mut self, stage: StageId, node: NodeId) {
         let Some(terms) = self.hold_terms.iter_mut().find(|terms| terms.stage == stage) else { return };
+        if terms.extra > 0 {
+            let Ok(at) = terms.nodes.binary_search(&node) else { return };
+            terms.nodes.remove(at);
+            terms.extra -= 1;
+        }
         let used = Some(node).filter(|node| terms.promises.contains_key(node));
         if let Some(used) = used.or(terms.promises.keys().next().copied()) {
             terms.promises.entry(used).and_modify(|tasks| *tasks -= 1);
             terms.promises.retain(|_, tasks| *tasks > 0);
             terms.frees += 1;
         }
-        if terms.promises.is_empty() {
+        if terms.promises.is_empty() && terms.extra == 0 {
             self.release_hold(stage);
         }
     }
@@ -141,17 +157,26 @@ impl Cell {
             return Some((best, terms.moves));
         };
         let stays = |kept: &Hold| kept.start - now <= (best.start - now).times(f64::from(moves + 1).exp2());
-        Some(match self.plan(terms, &Vec::from_iter(old.nodes())).filter(stays) {
-            Some(kept) => (kept, Some(moves)),
-            None => (best, Some(moves + 1)),
-        })
+        Some(
+            match self
+                .plan(
+                    terms,
+                    &Vec::from_iter(old.nodes().filter(|node| terms.nodes.binary_search(node).is_ok())),
+                )
+                .filter(stays)
+            {
+                Some(kept) => (kept, Some(moves)),
+                None => (best, Some(moves + 1)),
+            },
+        )
     }
 
     /// None if the nodes will never have the room or, with victims, will not have it as soon as those have gone.
     fn plan(&self, terms: &Terms, nodes: &[NodeId]) -> Option<Hold> {
         let (room, job) = (&self.state.room, self.state.job(terms.stage.job)?);
         let (stage, preempts) = (job.stage(terms.stage.stage), !terms.victims.is_empty());
-        let promised = terms.promises.values().sum::<u32>().min(job.ready_tasks(terms.stage.stage));
+        let promised =
+            terms.promises.values().sum::<u32>().max(terms.extra).min(job.ready_tasks(terms.stage.stage));
         let tasks = tasks_to_hold(job, terms.stage).max(promised);
         if tasks == 0
             || room

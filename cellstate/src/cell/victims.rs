@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::Cell;
 use super::evictions::{Case, Dues};
-use crate::limits::MAX_PREEMPTING_TASKS;
+use crate::limits::MAX_HELD_TASKS;
 use crate::room::Prospect;
 use crate::{
     Attempt, AttemptId, Job, JobId, Milli, NodeId, QueueId, Refusal, Share, Span, StageIndex, Time, Version,
@@ -78,7 +78,7 @@ impl Cell {
 
     /// For all of a gang, or for as many of a stage's tasks as the shares allow.
     pub(super) fn choose_victims(&self, job: &Job, stage: StageIndex) -> Result<Choice, Refusal> {
-        let wanted = job.ready_tasks(stage).min(if job.gang { u32::MAX } else { MAX_PREEMPTING_TASKS });
+        let wanted = job.ready_tasks(stage).min(if job.gang { u32::MAX } else { MAX_HELD_TASKS });
         let is_current = self.survey.version == self.state.version;
         let mut retry = (!is_current).then(|| self.survey.taken + SURVEY_LASTS);
         // A hold is for one shape, so it could not make sure that all of such a gang starts.

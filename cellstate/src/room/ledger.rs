@@ -7,6 +7,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
+use crate::limits::MAX_HELD_TASKS;
 use crate::{AccountId, Amounts, Bound, Hold, Layout, Milli, Name, QueueId, Refusal, Resource, Share};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -203,6 +204,20 @@ impl Ledger {
     fn compare_by(&self, a: QueueId, b: QueueId, standing: impl Fn(QueueId) -> Standing) -> Ordering {
         let (a, b) = self.rivals(a, b);
         if a == b { Ordering::Equal } else { standing(a).cmp(&standing(b)) }
+    }
+
+    /// About how many more tasks `a` should have to draw level with `b`, which would give up the room.
+    pub fn tasks_behind(&self, a: QueueId, b: QueueId, demand: &Amounts) -> u32 {
+        let (a, b) = self.rivals(a, b);
+        let stays_behind = |tasks: &u32| {
+            let after = |queue, sign: i64| {
+                let mut used = self.used(queue).clone();
+                used.add(demand, sign * i64::from(*tasks));
+                self.standing_with(queue, &used, |_| true)
+            };
+            a != b && after(a, 1) <= after(b, -1)
+        };
+        (0..=MAX_HELD_TASKS.ilog2()).map(|power| 1 << power).take_while(stays_behind).last().unwrap_or(0)
     }
 
     /// Whether `a` could evict work of `b` for the sake of its guarantee.

@@ -10,6 +10,7 @@ fn ask_for_hold(f: &mut Fixture, job: JobId, evictions: &[AttemptId]) -> Option<
     proposal.transactions[0].hold = Some(Box::new(HoldRequest {
         stage: StageIndex(0),
         nodes,
+        extra: 0,
         evictions: if evictions.is_empty() { Evictions::None } else { Evictions::Named(evictions.into()) },
     }));
     f.commit(&proposal).hold_refusal

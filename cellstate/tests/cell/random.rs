@@ -44,6 +44,7 @@ fn random_proposal(f: &Fixture, job: JobId, [a, b, c]: [usize; 3]) -> Proposal {
                 None => Evictions::None,
             };
             transaction.hold = Some(Box::new(HoldRequest {
+                extra: a as u32 % 4,
                 stage: StageIndex(0),
                 nodes: (0..3).map(NodeId).collect(),
                 evictions,

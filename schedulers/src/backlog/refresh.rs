@@ -163,7 +163,11 @@ impl Backlog {
         let line = self.by_likeness.get(&likeness).copied().unwrap_or_else(|| {
             // Gaining a hold must not make a starving stage look new, or it would lose the hold again.
             let last_progress = was_in.filter(|_| is_held).map_or(now, |line| self.line(line).last_progress);
-            self.open_line(Line::new(likeness, job.queue, &stage.spec.shape.demand, last_progress))
+            let formed = was_in.map_or(now, |line| self.line(line).formed);
+            self.open_line(Line {
+                formed,
+                ..Line::new(likeness, job.queue, &stage.spec.shape.demand, last_progress)
+            })
         });
         self.user_mut(job.account).stages += 1;
         self.line_mut(line).insert(position);

@@ -1,10 +1,11 @@
 //! Asking for room to be kept for a job that cannot start.
 
-use ohm_cellstate::{Evictions, HoldRequest, NodeId, StageId, Transaction};
+use ohm_cellstate::{HoldRequest, QueueId, StageId, Transaction};
 
 use super::Round;
 use crate::LineId;
 use crate::line::Kind;
+use crate::scheduler::PATIENCE;
 
 /// Holds cost every placement in the cell a check, so one thread may not take them all.
 const HOLDS_PER_THREAD: usize = 8;
@@ -60,7 +61,10 @@ impl Round<'_> {
     /// that followed that would give the room away each time.
     pub(crate) fn keep_holds(&mut self, held: &[StageId]) {
         for stage in held {
-            let is_starving = |line: &LineId| self.line(*line).is_starving(self.now) && self.is_held(*line);
+            let is_starving = |line: &LineId| {
+                (self.line(*line).is_starving(self.now) || self.tasks_behind(*line) > 0)
+                    && self.is_held(*line)
+            };
             if let Some(line) = self.backlog.line_of(*stage, false).filter(is_starving) {
                 self.want_hold(line);
             }
@@ -92,14 +96,28 @@ impl Round<'_> {
     /// One at a time in each queue.
     pub(super) fn hold_if_starving(&mut self, id: LineId) {
         let is_taken = self.outrank_holds(id);
-        let is_smallest = || self.least_in_cell.is_some_and(|least| self.asks_at_most(id, least));
-        if !is_taken
-            && self.line(id).is_starving(self.now)
-            && self.line(id).rests_until().is_none()
-            && !is_smallest()
-        {
+        let needs_none = || !self.has_rival && self.asks_at_most(id, self.least_in_cell);
+        let is_starving =
+            || self.line(id).is_starving(self.now) && !needs_none() || self.tasks_behind(id) > 0;
+        if !is_taken && self.line(id).rests_until().is_none() && is_starving() {
             self.want_hold(id);
         }
+    }
+
+    /// A queue of large tasks can keep starting them in the room of its own, and yet never reach its share, since what
+    /// others free is too small. This is how many it lacks beside a queue that is being served, once it has waited long.
+    fn tasks_behind(&self, id: LineId) -> u32 {
+        let (line, room) = (self.line(id), self.state().room());
+        if self.now < line.formed + PATIENCE
+            || self.asks_at_most(id, self.least_in_cell)
+            || line.head().is_none_or(|head| self.job(head.stage).gang)
+        {
+            return 0;
+        }
+        let behind = |other: &QueueId| {
+            room.ledger().tasks_behind(line.queue(), *other, &room.shape(line.shape()).demand)
+        };
+        self.served.iter().filter(|other| **other != QueueId::ROOT).map(behind).max().unwrap_or(0)
     }
 
     /// Gives up the holds in the line's queue that are for a lower priority, and says whether any other is left.
@@ -128,16 +146,17 @@ impl Round<'_> {
         self.plan.holds.push(stage);
         if !self.is_held(line) || self.is_sweep {
             let job = self.job(stage);
-            let tasks = if job.gang { job.ready_tasks(stage.stage) } else { 1 };
+            let extra = self.tasks_behind(line);
+            let tasks = if job.gang { job.ready_tasks(stage.stage) } else { extra.max(1) };
             let nodes =
                 self.chooser.hold_nodes(self.replica.state().room(), self.backlog.line(line).shape(), tasks);
-            self.request_hold(stage, nodes, Evictions::None);
+            self.request_hold(stage, HoldRequest { nodes, extra, ..HoldRequest::default() });
         }
     }
 
     /// After the claims so far, so that it is planned around them and not ended by one of its own stage.
-    pub(crate) fn request_hold(&mut self, stage: StageId, nodes: Vec<NodeId>, evictions: Evictions) {
-        let hold = Some(Box::new(HoldRequest { stage: stage.stage, nodes, evictions }));
+    pub(crate) fn request_hold(&mut self, stage: StageId, request: HoldRequest) {
+        let hold = Some(Box::new(HoldRequest { stage: stage.stage, ..request }));
         self.plan.transactions.push(Transaction { job: stage.job, hold, ..Transaction::default() });
     }
 }

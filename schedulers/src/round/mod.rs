@@ -72,8 +72,12 @@ pub struct Round<'a> {
     /// It goes through every user, and asks again for the holds that are in force, so that they do not lapse.
     pub(crate) is_sweep: bool,
     pub(crate) is_contended: bool,
-    /// While no other thread places anything, the least that any task in the cell asks for.
-    pub(crate) least_in_cell: Option<[i64; 3]>,
+    /// The least that any task in the cell asks for.
+    pub(crate) least_in_cell: [i64; 3],
+    /// Another thread has placed something lately.
+    pub(crate) has_rival: bool,
+    /// The last two queues that have been given room.
+    pub(crate) served: [QueueId; 2],
     pub(crate) threads: u16,
     pub(crate) plan: Plan,
 }

@@ -6,8 +6,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use ohm_cellstate::limits::{HOLD_LIFETIME, MAX_STANDING_CLAIMS};
 use ohm_cellstate::{
-    Batch, Cell, Change, Fate, Proposal, Replica, Scope, Shape, Span, StageId, State, ThreadId, Time,
-    Transaction,
+    Batch, Cell, Change, Fate, Proposal, QueueId, Replica, Scope, Shape, Span, StageId, State, ThreadId,
+    Time, Transaction,
 };
 use rustc_hash::FxHashMap;
 
@@ -68,6 +68,7 @@ pub struct Scheduler {
     least_in_cell: [i64; 3],
     /// Until then, another thread has placed something lately.
     has_rival_until: Time,
+    served: [QueueId; 2],
     /// The last round ended when it knew that nothing else could start.
     was_full: bool,
     shunned: Vec<Shunned>,
@@ -97,6 +98,7 @@ impl Scheduler {
             locality: Locality::default(),
             least_in_cell: least_in_cell(replica.state()),
             has_rival_until: Time::default(),
+            served: [QueueId::ROOT; 2],
             was_full: false,
             chooser: Chooser::new(&seating),
             seating,
@@ -159,6 +161,10 @@ impl Scheduler {
                 Change::Placed(placement) | Change::Promoted(placement) => {
                     backlog.touch(placement.task.job);
                     backlog.turns.note_change(placement.account);
+                    let queue = state.room().ledger().account(placement.account).queue;
+                    if queue != self.served[0] {
+                        self.served = [queue, self.served[0]];
+                    }
                     if placement.scheduler != seating.id.scheduler || seating.spec.threads > 1 {
                         self.has_rival_until = batch.at + PATIENCE;
                     }
@@ -258,7 +264,9 @@ impl Scheduler {
             walk: Walk::default(),
             is_sweep,
             is_contended: self.is_contended,
-            least_in_cell: (self.has_rival_until <= now).then_some(self.least_in_cell),
+            least_in_cell: self.least_in_cell,
+            has_rival: now < self.has_rival_until,
+            served: self.served,
             threads: self.seating.spec.threads,
             plan: Plan::default(),
         };

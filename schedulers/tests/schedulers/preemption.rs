@@ -182,6 +182,7 @@ fn a_victim_does_not_get_its_room_back_because_another_task_should_have_ended() 
     let (_, victim) = (d.run("cpu = 3, preemptible = false"), d.run(""));
     d.pass(seconds(60));
     let urgent = d.run("queue = 'q'");
-    d.end(stopping(&d)[0].id, Exit::Stopped);
+    let attempt = stopping(&d)[0].id;
+    d.end(attempt, Exit::Stopped);
     assert_eq!(d.refusal(victim, 0), Some(Refusal::Held { job: urgent }));
 }
