@@ -1,7 +1,7 @@
 //! `capacity`: YARN's CapacityScheduler. The queue that uses the least of its guarantee goes first, and borrows what
 //! is idle. Within a leaf jobs go in order, but a user who has more than their part lets the others pass.
 
-use ohm_cellstate::{AccountId, Amounts, Milli, Ordering, Queue, QueueId, Resource};
+use ohm_cellstate::{AccountId, Amounts, Milli, QueueId, Resource};
 
 use crate::{Habits, Line, Policy, Round, SchedulerSpec};
 
@@ -15,18 +15,9 @@ struct Capacity {
     active: Vec<(QueueId, i64, Amounts)>,
 }
 
-fn ordering(queue: &Queue) -> Ordering {
-    queue.ordering.unwrap_or(Ordering::Fifo)
-}
-
 impl Policy for Capacity {
     fn habits(&self) -> Habits {
-        Habits {
-            ranking: |own| own.in_order(ordering(own.state.layout().queue(own.job.queue))),
-            ordering,
-            waits_for_input: self.waits_for_input,
-            ..Habits::default()
-        }
+        Habits::as_queues_say::<false>(self.waits_for_input)
     }
 
     fn decide(&mut self, round: &mut Round<'_>) {

@@ -1,8 +1,6 @@
 //! `fair`: dominant resource fairness (Ghodsi et al., NSDI 2011), down the queue tree, then among a queue's users,
 //! then among a user's jobs. Whoever has the lowest share gets one task, and the shares are compared again.
 
-use ohm_cellstate::{Ordering, Queue};
-
 use crate::{Habits, Policy, Round, SchedulerSpec};
 
 pub(super) fn build(spec: &SchedulerSpec) -> Box<dyn Policy> {
@@ -13,18 +11,9 @@ struct Fair {
     waits_for_input: bool,
 }
 
-fn ordering(queue: &Queue) -> Ordering {
-    queue.ordering.unwrap_or(Ordering::Fair)
-}
-
 impl Policy for Fair {
     fn habits(&self) -> Habits {
-        Habits {
-            ranking: |own| own.in_order(ordering(own.state.layout().queue(own.job.queue))),
-            ordering,
-            waits_for_input: self.waits_for_input,
-            ..Habits::default()
-        }
+        Habits::as_queues_say::<true>(self.waits_for_input)
     }
 
     fn decide(&mut self, round: &mut Round<'_>) {

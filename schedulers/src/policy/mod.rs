@@ -55,6 +55,21 @@ impl Default for Habits {
     }
 }
 
+impl Habits {
+    /// For a policy that follows each queue's `ordering`.
+    fn as_queues_say<const FAIR_BY_DEFAULT: bool>(waits_for_input: bool) -> Self {
+        fn ordering<const FAIR: bool>(queue: &Queue) -> Ordering {
+            queue.ordering.unwrap_or(if FAIR { Ordering::Fair } else { Ordering::Fifo })
+        }
+        Self {
+            ranking: |own| own.in_order(ordering::<FAIR_BY_DEFAULT>(own.state.layout().queue(own.job.queue))),
+            ordering: ordering::<FAIR_BY_DEFAULT>,
+            waits_for_input,
+            ignores_queues: false,
+        }
+    }
+}
+
 type Build = fn(&SchedulerSpec) -> Box<dyn Policy>;
 
 /// Each with its default placement.
