@@ -89,12 +89,14 @@ impl<'a> Case<'a> {
         }
     }
 
+    pub fn is_ripe(cell: &Cell, attempt: &Attempt) -> bool {
+        Self::ripens(cell, attempt).is_some_and(|at| at <= cell.now())
+    }
+
     /// Makes victims of a [unit](Case::unit) if it may, given what has been [gained](Case::gain), and says whether it has.
     pub fn take(&mut self, unit: &[&Attempt]) -> bool {
-        let is_ripe =
-            |attempt: &&Attempt| Self::ripens(self.cell, attempt).is_some_and(|at| at <= self.cell.now());
         let (first, owner) = (unit[0], self.cell.job(unit[0].task.job));
-        if !unit.iter().all(is_ripe) || self.victims.contains(&first.id) {
+        if !unit.iter().all(|attempt| Self::is_ripe(self.cell, attempt)) || self.victims.contains(&first.id) {
             return false;
         }
         let is_contested =

@@ -100,8 +100,7 @@ impl Cell {
             running()
                 .filter(|own| own.stop.is_some())
                 .for_each(|own| prospect.free(&self.state.room, own.charge, 1));
-            let is_ripe = |own: &&Attempt| Case::ripens(self, own).is_some_and(|at| at <= self.now());
-            Site { node, prospect, ripe: running().filter(is_ripe).collect() }
+            Site { node, prospect, ripe: running().filter(|own| Case::is_ripe(self, own)).collect() }
         };
         let shares = case.make_room(&mut Vec::from_iter(nodes.into_iter().map(site)), wanted);
         if case.victims.is_empty() || job.gang && shares.values().sum::<u32>() < wanted {
@@ -193,8 +192,11 @@ impl<'a> Case<'a> {
             here.for_each(|member| prospect.free(room, member.charge, sign));
         };
         let (mut units, mut rest) = (Vec::<Vec<_>>::new(), site.ripe.clone());
-        while prospect.slots(room) == 0 || self.check_limits(1).is_err() {
+        loop {
             let limit = self.check_limits(1).err();
+            if limit.is_none() && prospect.slots(room) > 0 {
+                break;
+            }
             let merit = |(at, attempt): (usize, &&Attempt)| {
                 let help = self.help(attempt, prospect, limit.as_ref())?;
                 let size = self.size(attempt);

@@ -100,9 +100,12 @@ impl Weighted {
     fn is_crowded(&self, round: &Round<'_>) -> bool {
         let mut used = self.urgent_use.clone();
         used.add(&self.drafted, 1);
-        let part = used.dominant(round.state().room().ledger().capacity()).map_or(0.0, |(_, part)| part);
-        part * f64::from(round.threads()) >= URGENT_PART
+        part_of_cell(&used, round.state()) * f64::from(round.threads()) >= URGENT_PART
     }
+}
+
+fn part_of_cell(amounts: &Amounts, state: &State) -> f64 {
+    amounts.dominant(state.room().ledger().capacity()).map_or(0.0, |(_, part)| part)
 }
 
 /// A job is ranked as if there were room by its input. Says whether there is not, and it has been moved back for that.
@@ -142,8 +145,7 @@ fn demand(own: &Candidate<'_>) -> f64 {
     let work = job.stage_ids().map(|id| {
         let stage = job.stage(id.stage);
         let tasks = stage.waiting.len() - if id.stage == own.stage { own.drafted } else { 0 };
-        let part =
-            stage.spec.shape.demand.dominant(state.room().ledger().capacity()).map_or(0.0, |(_, part)| part);
+        let part = part_of_cell(&stage.spec.shape.demand, state);
         f64::from(tasks) * part * state.timing(job, id.stage).mean.as_secs_f64()
     });
     let [least, most] = DEMANDS;
