@@ -1,16 +1,33 @@
 //! Minimum-cost flow on a network that is edited between solves.
+//!
+//! Every edit keeps the flow the cheapest for its prices, and may leave vertices with an excess or a lack. A solve
+//! removes those by searches for shortest paths. So there is no cold solve apart from the warm one, and no scaling of costs.
+
+mod balance;
+mod graph;
+mod heap;
+mod ids;
+mod search;
+mod tasks;
+
+use self::balance::Balancer;
+use self::graph::Graph;
+pub use self::ids::{Arc, Task, Vertex};
+use self::tasks::Tasks;
 
 pub type Cost = i64;
 pub type Units = i64;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Vertex(u32);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Arc(u32);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Task(u32);
+/// In size, of either sign. A path through every vertex then costs at most 2^59.
+pub const MAX_COST: Cost = 1 << 37;
+/// Of a supply or a capacity. All of them together then stay under 2^63.
+pub const MAX_UNITS: Units = 1 << 36;
+/// Tasks are not counted.
+pub const MAX_VERTICES: usize = 1 << 21;
+pub const MAX_ARCS: usize = 1 << 26;
+pub const MAX_TASKS: usize = 1 << 25;
+/// Of all tasks together.
+pub const MAX_CHOICES: usize = 1 << 31;
 
 /// Steps that a solve may still take: about one for each arc that it looks at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,140 +39,109 @@ pub enum Unsolved {
     Infeasible,
 }
 
+/// An edit beyond one of the `MAX_` limits panics. An id is void once removed, and is given out again.
 #[derive(Debug)]
-struct Link {
-    tail: usize,
-    head: usize,
-    capacity: Units,
-    cost: Cost,
-    flow: Units,
+pub struct Network {
+    graph: Graph,
+    tasks: Tasks,
+    balancer: Balancer,
 }
 
-#[derive(Debug, Default)]
-pub struct Network {
-    /// Of every vertex but the sink.
-    supplies: Vec<Units>,
-    links: Vec<Link>,
-    tasks: Vec<(Vertex, Vec<Arc>)>,
-    free_vertices: Vec<Vertex>,
-    free_arcs: Vec<Arc>,
-    free_tasks: Vec<Task>,
+impl Default for Network {
+    fn default() -> Self {
+        let mut network =
+            Self { graph: Graph::default(), tasks: Tasks::default(), balancer: Balancer::default() };
+        network.clear();
+        network
+    }
 }
 
 impl Network {
-    /// Absorbs whatever the others supply.
-    pub const SINK: Vertex = Vertex(0);
+    /// Absorbs whatever the others supply, and supplies whatever they lack.
+    pub const SINK: Vertex = graph::SINK;
+
+    /// Leaves only the sink, and keeps the allocations.
+    pub fn clear(&mut self) {
+        self.graph.clear();
+        self.tasks.clear();
+        self.balancer.start_over();
+        self.add_vertex();
+    }
 
     pub fn add_vertex(&mut self) -> Vertex {
-        self.free_vertices.pop().unwrap_or_else(|| {
-            self.supplies.push(0);
-            Vertex(self.supplies.len() as u32)
-        })
+        let vertex = self.graph.add_vertex();
+        self.tasks.open(vertex);
+        vertex
     }
 
+    /// Its arcs, and the tasks that name it, must have been removed.
     pub fn remove_vertex(&mut self, vertex: Vertex) {
-        self.set_supply(vertex, 0);
-        self.free_vertices.push(vertex);
+        self.graph.remove_vertex(vertex);
     }
 
+    /// A negative supply is a demand.
     pub fn set_supply(&mut self, vertex: Vertex, units: Units) {
-        self.supplies[vertex.0 as usize - 1] = units;
+        assert!((-MAX_UNITS..=MAX_UNITS).contains(&units), "a supply of {units} is beyond {MAX_UNITS}");
+        self.graph.set_supply(vertex, units);
     }
 
     pub fn add_arc(&mut self, tail: Vertex, head: Vertex, capacity: Units, cost: Cost) -> Arc {
-        let link = Link { tail: tail.0 as usize, head: head.0 as usize, capacity, cost, flow: 0 };
-        if let Some(arc) = self.free_arcs.pop() {
-            self.links[arc.0 as usize] = link;
-            return arc;
-        }
-        self.links.push(link);
-        Arc(self.links.len() as u32 - 1)
+        let arc = self.graph.add_arc(tail, head, checked(cost));
+        self.set_capacity(arc, capacity);
+        arc
     }
 
     pub fn remove_arc(&mut self, arc: Arc) {
-        self.set_capacity(arc, 0);
-        self.free_arcs.push(arc);
+        self.graph.remove_arc(arc);
     }
 
+    /// A capacity over [`MAX_UNITS`] counts as that, so `Units::MAX` can stand for no bound.
     pub fn set_capacity(&mut self, arc: Arc, capacity: Units) {
-        self.links[arc.0 as usize].capacity = capacity;
+        assert!(capacity >= 0, "a capacity of {capacity} is negative");
+        self.graph.set_capacity(arc, capacity.min(MAX_UNITS));
     }
 
     pub fn set_cost(&mut self, arc: Arc, cost: Cost) {
-        self.links[arc.0 as usize].cost = cost;
+        self.graph.set_cost(arc, checked(cost));
     }
 
     pub fn add_task(&mut self, choices: &[(Vertex, Cost)]) -> Task {
-        let vertex = self.add_vertex();
-        self.set_supply(vertex, 1);
-        let arcs = choices.iter().map(|&(head, cost)| self.add_arc(vertex, head, 1, cost)).collect();
-        if let Some(task) = self.free_tasks.pop() {
-            self.tasks[task.0 as usize] = (vertex, arcs);
-            return task;
+        for &(_, cost) in choices {
+            checked(cost);
         }
-        self.tasks.push((vertex, arcs));
-        Task(self.tasks.len() as u32 - 1)
+        self.tasks.add(&mut self.graph, choices)
     }
 
     pub fn remove_task(&mut self, task: Task) {
-        std::mem::take(&mut self.tasks[task.0 as usize].1).into_iter().for_each(|arc| self.remove_arc(arc));
-        self.remove_vertex(self.tasks[task.0 as usize].0);
-        self.free_tasks.push(task);
+        self.tasks.remove(&mut self.graph, task);
     }
 
+    /// The budget is checked between searches, so the last may overdraw it by a few passes over the network, and any
+    /// budget but 0 makes progress. After an error the network can still be edited, and the next solve goes on from there.
     pub fn solve(&mut self, budget: &mut Work) -> Result<(), Unsolved> {
-        let mut excess = [&[-self.supplies.iter().sum::<Units>()], &self.supplies[..]].concat();
-        for link in &mut self.links {
-            link.flow = if link.cost < 0 { link.capacity } else { 0 };
-            excess[link.tail] -= link.flow;
-            excess[link.head] += link.flow;
+        if self.tasks.without_choice > 0 {
+            return Err(Unsolved::Infeasible);
         }
-        while let Some(source) = excess.iter().position(|&units| units > 0) {
-            budget.0 = budget.0.checked_sub(self.links.len() as u64).ok_or(Unsolved::OutOfBudget)?;
-            let mut reached: Vec<Option<(Cost, usize, Units, usize)>> = vec![None; excess.len()];
-            reached[source] = Some((0, 0, 0, source));
-            let mut is_settled = false;
-            while !std::mem::replace(&mut is_settled, true) {
-                for (index, link) in self.links.iter().enumerate() {
-                    for (from, to, room, sign) in [
-                        (link.tail, link.head, link.capacity - link.flow, 1),
-                        (link.head, link.tail, link.flow, -1),
-                    ] {
-                        let Some((distance, ..)) = reached[from].filter(|_| room > 0) else { continue };
-                        if reached[to].is_none_or(|(known, ..)| distance + sign * link.cost < known) {
-                            reached[to] = Some((distance + sign * link.cost, index, sign * room, from));
-                            is_settled = false;
-                        }
-                    }
-                }
-            }
-            let ends = (0..excess.len()).filter(|&vertex| excess[vertex] < 0 && reached[vertex].is_some());
-            let end = ends.min_by_key(|&vertex| reached[vertex]).ok_or(Unsolved::Infeasible)?;
-            let steps = std::iter::successors(reached[end], |step| reached[step.3]);
-            let path: Vec<_> = steps.take_while(|step| step.2 != 0).collect();
-            let units =
-                path.iter().fold(excess[source].min(-excess[end]), |most, step| most.min(step.2.abs()));
-            path.iter().for_each(|step| self.links[step.1].flow += step.2.signum() * units);
-            excess[source] -= units;
-            excess[end] += units;
-        }
-        Ok(())
+        self.balancer.solve(&mut self.graph, &mut self.tasks, budget)
     }
 
+    /// `None` if it has no choices. Until a solve succeeds, this and `flow` may send a vertex more than it passes on.
     pub fn choice(&self, task: Task) -> Option<Vertex> {
-        let arc = self.tasks[task.0 as usize].1.iter().find(|&&arc| self.flow(arc) > 0)?;
-        Some(Vertex(self.links[arc.0 as usize].head as u32))
+        (!self.tasks.choices(task).is_empty()).then(|| self.tasks.seats[task].id())
     }
 
     pub fn flow(&self, arc: Arc) -> Units {
-        self.links[arc.0 as usize].flow
+        self.graph.flow(arc)
     }
 
+    /// Takes a pass over the network.
     pub fn total_cost(&self) -> i128 {
-        self.links.iter().map(|link| i128::from(link.flow) * i128::from(link.cost)).sum()
+        self.graph.total_cost() + self.tasks.total_cost()
     }
+}
 
-    pub fn clear(&mut self) {
-        *self = Self::default();
-    }
+#[inline]
+fn checked(cost: Cost) -> Cost {
+    assert!((-MAX_COST..=MAX_COST).contains(&cost), "a cost of {cost} is beyond {MAX_COST}");
+    cost
 }
