@@ -3,10 +3,11 @@
 //! A push starts from an excess, follows the ways, and raises prices. A pull starts from a lack, goes against the ways,
 //! and lowers prices. With excess and price times `SIGN`, here called surplus and level, the two are the same.
 //!
-//! The search does not stop at the first outlet. It sends a unit out of its tree at each, until as many have left as the
-//! roots have to give, and only then brings them down from the roots. Where two need one narrow branch, a debt is left
-//! for a later search. The prices are right either way, and one search has moved them as far as many would have.
+//! The search does not stop at the first outlet, but goes on until as many units have left its tree as the roots had to
+//! give. Each is brought down from its root. Where two need one narrow branch, a debt is left for a later search. The
+//! prices are right either way, and one search has moved them as far as many would have.
 
+mod debts;
 mod drain;
 mod frontier;
 
@@ -119,7 +120,6 @@ impl<'a, const SIGN: i64> Search<'a, SIGN> {
             }
         }
         let ending = self.grow();
-        self.pay_debts();
         self.release(0);
         self.tree.frontier.clear();
         Outcome { ending, steps: self.steps, has_drifted: self.has_drifted }
@@ -171,18 +171,6 @@ impl<'a, const SIGN: i64> Search<'a, SIGN> {
         }
     }
 
-    /// Makes an outlet of a member that has found a wide one. Left in the tree, it would run up a debt for every unit,
-    /// and steep arcs from a thousand jobs to the sink would take a thousand searches.
-    fn dismiss(&mut self, index: u32) {
-        let member = self.member(index);
-        self.tree.members[index as usize] = Member { entry: None, is_dismissed: true, ..member };
-        self.fix_price(member);
-        self.wanted -= self.surplus(member.vertex);
-        let junction = &mut self.graph.junctions[member.vertex];
-        (junction.dry_in, junction.dismissed_in) = (0, self.tree.searches);
-        self.offer_steps_into(member.vertex);
-    }
-
     /// Tasks are many, so a member's are looked at only when nothing else is left at this distance.
     fn grow(&mut self) -> Ending {
         let (mut ways_offered, mut tasks_offered) = (0, 0);
@@ -219,25 +207,12 @@ impl<'a, const SIGN: i64> Search<'a, SIGN> {
                 let branch = std::iter::successors(Some(step), |step| self.member(step.from).entry);
                 most = branch.map(|step| self.room(step)).fold(most, Units::min);
             }
-            let credit = if most > 1 { self.credit(step.from) } else { Units::MAX };
-            let Some(units) = self.drain(target, Some(step), most.min(credit)) else { continue };
-            self.carry(step, target, units);
-            self.wanted = if self.bounds.is_single_path { 0 } else { self.wanted - units };
-            if units == credit && units < most {
-                self.dismiss(step.from);
+            if let Some(units) = self.drain(target, Some(step), most) {
+                self.carry(step, target, units);
+                self.wanted = if self.bounds.is_single_path { 0 } else { self.wanted - units };
+                self.pay_debts(step.from);
             }
         }
-    }
-
-    /// What a member may send at once and stay in the tree. Dismissing it costs its degree, so that adds to it.
-    fn credit(&self, index: u32) -> Units {
-        let Member { vertex, entry, .. } = self.member(index);
-        let junction = &self.graph.junctions[vertex];
-        if junction.dismissed_in == self.tree.searches {
-            return Units::MAX;
-        }
-        let at_hand = self.surplus(vertex) + entry.map_or(0, |entry| self.room(entry));
-        at_hand.max(0) + 1 + junction.degree() as Units / 16
     }
 
     fn room(&self, step: Step) -> Units {
@@ -256,18 +231,6 @@ impl<'a, const SIGN: i64> Search<'a, SIGN> {
             Means::Task(task) => {
                 let seat = if SIGN == PUSH { target } else { self.member(step.from).vertex };
                 self.tasks.shift(self.graph, task, seat);
-            }
-        }
-    }
-
-    /// From the leaves to the roots, each member takes what it owes from its parent.
-    fn pay_debts(&mut self) {
-        for index in (0..self.tree.members.len()).rev() {
-            let Member { vertex, entry, .. } = self.tree.members[index];
-            if let (debt @ 1.., Some(step)) = (-self.surplus(vertex), entry)
-                && let room @ 1.. = self.room(step)
-            {
-                self.carry(step, vertex, room.min(debt));
             }
         }
     }
