@@ -3,6 +3,7 @@
 pub mod backlog;
 pub mod commit;
 pub mod conflicts;
+pub mod flow;
 pub mod lab;
 pub mod policies;
 pub mod report;

@@ -9,6 +9,7 @@ mod explain;
 mod forecast;
 mod line;
 mod locality;
+pub mod mincost;
 mod policy;
 pub mod pool;
 mod preemption;

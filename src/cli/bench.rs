@@ -8,6 +8,7 @@ use ohm_bench::{commit, conflicts, policies, service};
 use ohm_cellstate::Span;
 use ohm_cellstate::limits::{MAX_NODES, MAX_SCHEDULERS};
 
+use super::bench_flow;
 use super::output::{Output, titled_tables};
 use super::sim::{Page, advance, progress_bar};
 
@@ -41,6 +42,8 @@ pub enum BenchCommand {
         #[arg(long, value_name = "FILE")]
         report: Option<PathBuf>,
     },
+    /// Solve a DIMACS file with the flow policy's solver, cold and in warm rounds
+    Flow(bench_flow::Args),
     /// Every policy on the same work in the simulator, sharing beside static partitions, and each policy's speed
     Policies {
         /// A directory with public traces; without it only generated work runs
@@ -108,6 +111,7 @@ pub async fn run(command: BenchCommand, output: Output) -> Result<()> {
             page.write(|| findings.report())?;
             output.print(&findings.document(), |_| titled_tables(findings.tables()))
         }
+        BenchCommand::Flow(args) => bench_flow::run(args, output),
         BenchCommand::Policies { traces, only, seeds, scale, duration, report } => {
             let page = Page::create(report, &[])?;
             let settings = policies::Settings { traces, only, seeds, scale, duration: duration.into() };

@@ -1,6 +1,7 @@
 //! The command line: what each command takes, and how its result becomes an exit status.
 
 mod bench;
+mod bench_flow;
 mod check;
 mod client;
 mod export;

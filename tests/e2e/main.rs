@@ -2,6 +2,7 @@
 
 mod api;
 mod bad_input;
+mod bench_flow;
 mod cluster;
 mod crashes;
 mod embedded;

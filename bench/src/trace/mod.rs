@@ -6,7 +6,7 @@ mod google;
 mod hadoop;
 pub mod history;
 mod openb;
-mod source;
+pub(crate) mod source;
 mod spool;
 mod swf;
 mod swim;

@@ -17,7 +17,7 @@ const START_BYTES: u64 = 16 << 10;
 const LONGEST_LINE: u64 = 256 << 20;
 
 #[derive(Clone, Debug)]
-pub(super) struct Place {
+pub(crate) struct Place {
     file: Name,
     line: u64,
 }
@@ -34,7 +34,7 @@ impl fmt::Display for Place {
     }
 }
 
-pub(super) struct Source {
+pub(crate) struct Source {
     reader: Box<dyn BufRead>,
     start: Vec<u8>,
     /// Of the line that was read last.

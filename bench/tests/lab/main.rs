@@ -1,6 +1,7 @@
 //! Tests of the simulator and the trace readers, on the real cell and schedulers.
 
 mod architectures;
+mod flow;
 mod formats;
 mod harness;
 mod locality;

@@ -3,6 +3,7 @@ mod driver;
 mod fixture;
 mod forecasts;
 mod interleavings;
+mod mincost;
 mod openb;
 mod policies;
 mod preemption;
