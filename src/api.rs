@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use ohm_cellstate::{
-    Amounts, JobId, JobRequest, Name, NodeState, Outcome, RefusalKind, TaskCounts, Time, WorkState,
+    Amounts, JobId, JobRequest, Name, NodeState, Outcome, Profile, RefusalKind, TaskCounts, Time, WorkState,
 };
 use ohm_schedulers::Reason;
 use serde::{Deserialize, Serialize};
@@ -103,6 +103,9 @@ pub struct StageView {
     pub command: Vec<String>,
     pub demand: Resources,
     pub time_limit_s: Option<f64>,
+    pub profile: Option<Profile>,
+    /// The profile is not stated, but taken from what its tasks, or those of its earlier runs, have used.
+    pub profile_is_learned: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -120,6 +123,9 @@ pub struct AttemptView {
     pub run_time_s: f64,
     pub cpu_time_s: f64,
     pub peak_memory: i64,
+    /// These two are 0 until it has ended.
+    pub disk_bytes: i64,
+    pub network_bytes: i64,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ports: Vec<u16>,
 }
@@ -236,6 +242,33 @@ pub struct NodeView {
     pub rack: Option<Name>,
     pub labels: BTreeMap<Name, Name>,
     pub taints: Vec<Name>,
+}
+
+/// Nodes of similar hardware. Its figures are their means.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ClusterView {
+    pub nodes: Vec<Name>,
+    pub capacity: Resources,
+    pub speed: f64,
+    pub disk_speed: f64,
+    pub net_speed: f64,
+    pub scores: Scores,
+}
+
+/// How well work of each profile is served, where 1 is the cell's best in every respect.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Scores {
+    pub cpu: f64,
+    pub disk: f64,
+    pub network: f64,
+    pub unknown: f64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Clusters {
+    /// The similarity at which nodes are joined.
+    pub lambda: f64,
+    pub clusters: Vec<ClusterView>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, strum::Display)]

@@ -1,6 +1,7 @@
 //! The simulator and the benchmarks. They use the production cell and schedulers, or drive the real binary from outside.
 
 pub mod backlog;
+pub mod cluster;
 pub mod commit;
 pub mod conflicts;
 pub mod flow;

@@ -125,6 +125,10 @@ pub struct Usage {
     pub peak_memory: Bytes,
     /// Written to standard output and standard error together.
     pub output: Bytes,
+    /// Read from storage and written to it.
+    pub disk: Bytes,
+    /// Its part of what its machine sent or received.
+    pub network: Bytes,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Abort, Account, AccountId, Ask, AttemptId, Charge, Hold, Job, JobId, Layout, NodeId, NodeSpec,
-    NodeStatus, OccupantId, Outcome, Recurrence, Report, SchedulerId, Shape, ShapeId, Span, Stage, StageId,
-    StopReason, Strain, TaskId, TaskSet, Time, Version,
+    NodeStatus, OccupantId, Outcome, Profile, Recurrence, Report, SchedulerId, Shape, ShapeId, Span, Stage,
+    StageId, StopReason, Strain, TaskId, TaskSet, Time, Version,
 };
 
 /// The changes of one critical section.
@@ -110,6 +110,12 @@ pub enum Change {
         stage: StageId,
         recurrence: Option<Recurrence>,
         took: Span,
+    },
+    /// One of the stage's tasks has succeeded, and what it used shows this profile.
+    Profiled {
+        stage: StageId,
+        recurrence: Option<Recurrence>,
+        shown: Profile,
     },
 }
 
@@ -214,7 +220,7 @@ impl Change {
             Aborted { stage, .. } | Revived { stage, .. } | Rescaled { stage, .. } => Some(stage.job),
             Configured(_) | NodeSet { .. } | ShapeDefined { .. } | AccountOpened(_) | Occupied { .. } => None,
             Vacated { .. } | Held { .. } | Twinned { .. } | Stopping { .. } => None,
-            UseSampled | Strained { .. } | Timed { .. } => None,
+            UseSampled | Strained { .. } | Timed { .. } | Profiled { .. } => None,
         }
     }
 }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::attempt::LiveList;
+use crate::learning::Leaning;
 use crate::{
     AccountId, Ask, Fate, JobId, Name, NodeId, Outcome, QueueId, ShapeId, Span, StageId, StageIndex,
     StageSpec, Start, TaskIndex, TaskSet, Time, Timing,
@@ -159,6 +160,7 @@ pub struct Stage {
     pub succeeded: u32,
     setbacks: Option<Box<Setbacks>>,
     pub(crate) timing: Option<Box<Timing>>,
+    pub(crate) leaning: Leaning,
     /// Only if another stage comes after it.
     pub(crate) output: Option<Box<Output>>,
     /// The slots of its live attempts, in states that track attempts.
@@ -182,6 +184,7 @@ impl Stage {
             succeeded: 0,
             setbacks: None,
             timing: None,
+            leaning: Leaning::default(),
             output: None,
             live: LiveList::default(),
         }

@@ -12,6 +12,7 @@ mod ids;
 mod invariants;
 mod job;
 mod layout;
+mod learning;
 pub mod limits;
 mod log;
 pub mod placeable;

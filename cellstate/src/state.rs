@@ -216,7 +216,15 @@ impl State {
             Change::Strained { node, strain } => self.room.set_strain(*node, *strain),
             Change::Timed { stage, recurrence, took } => {
                 self.edit_stage(*stage, |stage, _, _| stage.timing.get_or_insert_default().add(*took));
-                recurrence.iter().for_each(|recurrence| self.timings.add(*recurrence, *took));
+                if let Some(recurrence) = recurrence {
+                    self.timings.durations.edit(*recurrence, |timing| timing.add(*took));
+                }
+            }
+            Change::Profiled { stage, recurrence, shown } => {
+                self.edit_stage(*stage, |stage, _, _| stage.leaning = stage.leaning.after(*shown));
+                if let Some(recurrence) = recurrence {
+                    self.timings.profiles.edit(*recurrence, |leaning| *leaning = leaning.after(*shown));
+                }
             }
             Change::Occupied { id, charge } => {
                 self.issued.occupant = id.0;

@@ -6,6 +6,7 @@ use std::hash::BuildHasher;
 use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
 
+use crate::learning::Leaning;
 use crate::{Attempt, Job, Rules, Span, StageId, StageIndex, State, Time};
 
 const ENOUGH_SAMPLES: u32 = 3;
@@ -54,22 +55,29 @@ impl Recurrence {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Timings {
-    recent: BTreeMap<Recurrence, Timing>,
-    older: BTreeMap<Recurrence, Timing>,
+    pub durations: Memory<Timing>,
+    pub profiles: Memory<Leaning>,
 }
 
-impl Timings {
-    pub fn add(&mut self, recurrence: Recurrence, took: Span) {
-        self.recent
-            .entry(recurrence)
-            .or_insert_with(|| self.older.remove(&recurrence).unwrap_or_default())
-            .add(took);
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Memory<T> {
+    recent: BTreeMap<Recurrence, T>,
+    older: BTreeMap<Recurrence, T>,
+}
+
+impl<T: Copy + Default> Memory<T> {
+    pub fn edit(&mut self, recurrence: Recurrence, edit: impl FnOnce(&mut T)) {
+        edit(
+            self.recent
+                .entry(recurrence)
+                .or_insert_with(|| self.older.remove(&recurrence).unwrap_or_default()),
+        );
         if self.recent.len() >= REMEMBERED {
             self.older = std::mem::take(&mut self.recent);
         }
     }
 
-    fn get(&self, job: &Job, stage: StageIndex) -> Option<Timing> {
+    pub fn get(&self, job: &Job, stage: StageIndex) -> Option<T> {
         let recurrence = Recurrence::of(job, stage)?;
         self.recent.get(&recurrence).or_else(|| self.older.get(&recurrence)).copied()
     }
@@ -107,9 +115,10 @@ impl Expectation {
 impl State {
     pub(crate) fn expectation(&self, id: StageId) -> Expectation {
         let job = &self.jobs[&id.job];
+        let stage = job.stage(id.stage);
         Expectation {
             known: self.known_timing(job, id.stage).map(|timing| timing.mean),
-            rules: job.stage(id.stage).spec.rules,
+            rules: Rules { profile: stage.profile(), ..stage.spec.rules },
         }
     }
 
@@ -118,7 +127,7 @@ impl State {
         let (stage, is_enough) = (job.stage(index), |timing: &Timing| timing.samples >= ENOUGH_SAMPLES);
         (stage.spec.rules.estimate.map(Timing::around))
             .or_else(|| stage.timing.as_deref().copied().filter(is_enough))
-            .or_else(|| self.timings.get(job, index).filter(is_enough))
+            .or_else(|| self.timings.durations.get(job, index).filter(is_enough))
             .filter(|_| !stage.spec.rules.is_service())
     }
 

@@ -31,6 +31,7 @@ pub enum Reason {
     Unplaceable,
     Behind,
     Locality,
+    Hardware,
     Refused,
     PolicyFailed,
     Undecided,
@@ -94,6 +95,16 @@ pub(crate) fn explain_wait(
             Reason::Locality,
             format!("it waits up to {} more for room nearer its input", (*until - now).max(Span::ZERO)),
         ),
+        Some(Wait::Unsuited(until)) => {
+            let work = job.stage(index).profile().map_or("it".into(), |own| format!("{own}-heavy work"));
+            let left = (*until - now).max(Span::ZERO);
+            (
+                Reason::Hardware,
+                format!(
+                    "it passes up room on slower nodes, and waits up to {left} more for nodes that suit {work}"
+                ),
+            )
+        }
         Some(Wait::Limit(refusal)) => (Reason::Limit, describe_limit(state, job, refusal)),
         Some(Wait::Refused(refusal, _)) => (
             Reason::Refused,

@@ -147,10 +147,10 @@ impl Run {
         let now = self.cell.now();
         let deadlines = Vec::from_iter(self.schedulers.iter().map(|thread| thread.next_deadline(now)));
         let end = self.ends.peek().map(|Reverse((end, _))| *end);
-        let eviction = self.schedulers.iter().filter_map(Scheduler::next_eviction).min();
+        let turning_point = self.schedulers.iter().filter_map(Scheduler::next_turning_point).min();
         let next = deadlines.iter().copied().chain([end, self.cell.next_deadline()]).flatten().min();
         let is_needed = |next: &Time| {
-            !self.awaited.is_empty() && (end.or(eviction).is_some() || *next < self.last_end + QUIET)
+            !self.awaited.is_empty() && (end.or(turning_point).is_some() || *next < self.last_end + QUIET)
         };
         let Some(next) = next.filter(is_needed) else { return false };
         self.cell.advance(next);

@@ -3,8 +3,10 @@
 //! A [`Scheduler`] has no thread and no clock. A driver calls [`Scheduler::decide`], commits the proposal, and
 //! reports back with [`Scheduler::catch_up`] and [`Scheduler::hear`]. The [`pool`] is the driver that uses threads.
 
+mod affinity;
 mod backlog;
 mod chooser;
+mod clustering;
 mod explain;
 mod forecast;
 mod line;
@@ -20,6 +22,8 @@ mod settings;
 mod territory;
 mod turns;
 
+pub use affinity::{NodeCluster, NodeClusters, Tenant};
+pub use clustering::Clustering;
 pub use explain::{Explanation, Reason, explain_unplaceable};
 pub use forecast::{ExpectedStart, Outlook, forecast};
 pub use line::{Line, LineId, Position, Wait};

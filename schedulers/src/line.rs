@@ -30,6 +30,8 @@ pub enum Wait {
     Behind(JobId),
     /// There is room, but it holds out for some that is nearer its input, until the given time.
     FarFromInput(Time),
+    /// There is room, but it holds out for some on nodes that suit it better, until the given time.
+    Unsuited(Time),
     /// The commit refused what the replica allows, so the line rests until the given time.
     Refused(Refusal, Time),
 }
@@ -53,7 +55,7 @@ pub(crate) enum Kind {
     Gangs {
         size: u32,
     },
-    /// A stage with a hold, one that waits to be near its input, or a gang of several shapes, is like no other.
+    /// A stage with a hold, one that waits for its input or its hardware, or a gang of several shapes, is like no other.
     Alone(StageId),
 }
 
@@ -162,7 +164,10 @@ impl Line {
 
     /// Whether it waits for something that other jobs could take from it.
     pub fn is_blocked(&self) -> bool {
-        matches!(self.wait, Some(Wait::NoRoom | Wait::Limit(_) | Wait::Behind(_) | Wait::FarFromInput(_)))
+        matches!(
+            self.wait,
+            Some(Wait::NoRoom | Wait::Limit(_) | Wait::Behind(_) | Wait::FarFromInput(_) | Wait::Unsuited(_))
+        )
     }
 
     /// Whether only its own user's jobs compete for what it waits for.
@@ -176,7 +181,7 @@ impl Line {
 
     /// When time alone ends its wait.
     pub(crate) fn rests_until(&self) -> Option<Time> {
-        if let Some(Wait::Refused(_, until) | Wait::FarFromInput(until)) = self.wait {
+        if let Some(Wait::Refused(_, until) | Wait::FarFromInput(until) | Wait::Unsuited(until)) = self.wait {
             Some(until)
         } else {
             None

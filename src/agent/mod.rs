@@ -65,7 +65,9 @@ pub async fn run(options: AgentOptions, joined: oneshot::Sender<()>) -> Result<(
         let nodes = (0..count)
             .map(|number| checked(node.simulated(&format!("{name}-{number}"))))
             .collect::<Result<_, _>>()?;
-        return ServerLink::new(server, nodes, Simulation::new(node.speed), joined).run().await;
+        return ServerLink::new(server, nodes, Simulation::new(node.simulated(&name).speeds), joined)
+            .run()
+            .await;
     }
     let (spec, gpus) = node.detect(&name, &dir)?;
     let keeper =

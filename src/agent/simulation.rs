@@ -1,10 +1,10 @@
-//! Nodes whose tasks start no process: each lasts its estimate, divided by the node's speed.
+//! Nodes whose tasks start no process: each lasts its estimate, at the node's speeds.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use ohm_cellstate::{AttemptId, Exit, Milli, Report, Span, Terms, Time, Usage};
+use ohm_cellstate::{AttemptId, Exit, Report, Span, Speeds, Terms, Time, Usage};
 use rustc_hash::FxHashMap;
 
 use super::next_tasks::{Assignment, NextTasks};
@@ -18,7 +18,7 @@ const QUEUE_CHECK: Span = Span::from_millis(250);
 
 #[derive(Default)]
 pub struct Simulation {
-    speed: Milli,
+    speeds: Speeds,
     cell: Option<CellId>,
     register: Register,
     running: FxHashMap<AttemptId, Running>,
@@ -35,8 +35,8 @@ struct Running {
 }
 
 impl Simulation {
-    pub fn new(speed: Option<Milli>) -> Self {
-        Self { speed: speed.unwrap_or(Milli::ONE), ..Self::default() }
+    pub fn new(speeds: Speeds) -> Self {
+        Self { speeds, ..Self::default() }
     }
 
     fn obey(&mut self, order: Order, now: Time) {
@@ -60,7 +60,7 @@ impl Simulation {
 
     fn start(&mut self, assignment: Assignment, now: Time) {
         let rules = &assignment.stage.rules;
-        let at_speed = |span: Span| Span(span.0.saturating_mul(Milli::ONE.0) / self.speed.0);
+        let at_speed = |span: Span| span.times(self.speeds.slowness(rules.profile));
         let done = rules.expected_duration().map_or(Time::NEVER, |span| now + at_speed(span));
         let limit = rules.time_limit.map_or(Time::NEVER, |limit| now + limit);
         let (ends, exit) = if done <= limit { (done, Exit::SUCCESS) } else { (limit, Exit::TimedOut) };
@@ -90,7 +90,7 @@ impl Simulation {
 impl Runner for Simulation {
     async fn attach(&mut self, cell: CellId, _: Terms) -> Result<(u64, Inventory)> {
         if self.cell != Some(cell) {
-            *self = Self { cell: Some(cell), ..Self::new(Some(self.speed)) };
+            *self = Self { cell: Some(cell), ..Self::new(self.speeds) };
         }
         Ok((SIMULATED_IDENTITY, self.register.report_all()))
     }

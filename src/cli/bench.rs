@@ -27,6 +27,8 @@ pub enum BenchCommand {
         #[arg(long, default_value_t = 1)]
         seed: u64,
     },
+    /// Cluster the rows of a file as nodes are clustered by their hardware, and time it
+    Cluster(super::bench_cluster::Args),
     /// Conflict rates: ohm, plain Omega and the other architectures in the simulator, and real threads racing
     Conflicts {
         /// Simulated figures are means over so many
@@ -102,6 +104,7 @@ pub async fn run(command: BenchCommand, output: Output) -> Result<()> {
             })?,
             ToString::to_string,
         ),
+        BenchCommand::Cluster(args) => super::bench_cluster::run(&args, output),
         BenchCommand::Conflicts { seeds, until, duration, report } => {
             let (settings, page) =
                 (conflicts::Settings { seeds, until, race: duration.into() }, Page::create(report, &[])?);

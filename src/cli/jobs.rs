@@ -207,6 +207,11 @@ fn describe(view: &JobView) -> String {
             or_dash(memory),
             or_dash(gpu),
             or_dash(stage.time_limit_s.map(seconds)),
+            or_dash(
+                stage
+                    .profile
+                    .map(|own| format!("{own}{}", if stage.profile_is_learned { " (learned)" } else { "" })),
+            ),
             shortened(&command),
         ]
     };
@@ -225,7 +230,7 @@ fn describe(view: &JobView) -> String {
         ]
     };
     let stages = table(
-        ["STAGE", "TASKS", ">CPU", ">MEMORY", ">GPU", ">LIMIT", "COMMAND"],
+        ["STAGE", "TASKS", ">CPU", ">MEMORY", ">GPU", ">LIMIT", "PROFILE", "COMMAND"],
         view.stages.iter().map(stage),
     );
     let mut text = format!("{}\n{}\n\n{stages}", headline(view), plain(facts));

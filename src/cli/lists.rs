@@ -11,7 +11,10 @@ use serde::Serialize;
 use super::client::Client;
 use super::jobs::tally;
 use super::output::{Output, between, counted, note, or_dash, plain, seconds, table};
-use crate::api::{ConflictView, JobView, NodeAction, NodeView, QueueView, Reloaded, SchedulerView};
+use crate::api::{
+    ClusterView, Clusters, ConflictView, JobView, NodeAction, NodeView, QueueView, Reloaded, SchedulerView,
+    Scores,
+};
 use crate::flags::one_of;
 
 #[derive(Default, Serialize, clap::Args)]
@@ -91,6 +94,44 @@ pub async fn nodes(client: &Client, output: Output) -> Result<()> {
     let headings = ["NAME", "STATE", ">TASKS", ">CPU", ">MEMORY", ">GPU", ">LOAD", "OTHER"];
     output
         .print(&client.get(&["nodes"]).await?, |nodes: &Vec<NodeView>| table(headings, nodes.iter().map(row)))
+}
+
+pub async fn clusters(client: &Client, output: Output) -> Result<()> {
+    const NAMES_SHOWN: usize = 3;
+    let row = |cluster: &ClusterView| {
+        let (size, Scores { cpu, disk, network, unknown }) = (&cluster.capacity, &cluster.scores);
+        let [cpu, disk, network, unknown] = [cpu, disk, network, unknown].map(|score| format!("{score:.2}"));
+        let speeds =
+            [cluster.speed, cluster.disk_speed, cluster.net_speed].map(|speed| format!("{speed:.2}"));
+        let more = (cluster.nodes.len() > NAMES_SHOWN).then_some("…");
+        [
+            cluster.nodes.len().to_string(),
+            Milli(size.cpu).to_string(),
+            Bytes(size.memory).to_string(),
+            or_dash((size.gpu > 0).then_some(Milli(size.gpu))),
+            speeds.join(" "),
+            cpu,
+            disk,
+            network,
+            unknown,
+            Vec::from_iter(cluster.nodes.iter().take(NAMES_SHOWN).map(|name| &**name).chain(more)).join(" "),
+        ]
+    };
+    let headings = [
+        ">NODES",
+        ">CPU",
+        ">MEMORY",
+        ">GPU",
+        "CPU/DISK/NET SPEED",
+        ">FOR CPU",
+        ">FOR DISK",
+        ">FOR NETWORK",
+        ">FOR UNKNOWN",
+        "NAMES",
+    ];
+    output.print(&client.get(&["clusters"]).await?, |all: &Clusters| {
+        table(headings, all.clusters.iter().map(row))
+    })
 }
 
 pub async fn act_on_nodes(

@@ -1,6 +1,7 @@
 //! The command line: what each command takes, and how its result becomes an exit status.
 
 mod bench;
+mod bench_cluster;
 mod bench_flow;
 mod check;
 mod client;
@@ -106,7 +107,11 @@ enum Command {
     /// List jobs, the newest last
     Jobs(lists::JobFilter),
     /// List nodes
-    Nodes,
+    Nodes {
+        /// Group them by their hardware, and score each group for each profile
+        #[arg(long)]
+        clusters: bool,
+    },
     /// Show the queue tree, with what each queue is due, uses and wants
     Queues,
     /// List schedulers, with what they have done since the server started
@@ -241,7 +246,8 @@ async fn execute(command: Command, output: Output) -> Result<ExitCode> {
         Command::Retry(target) => jobs::retry(&client()?, &target.id, output).await,
         Command::Scale { target, count } => jobs::scale(&client()?, &target.id, count, output).await,
         Command::Jobs(filter) => lists::jobs(&client()?, filter, output).await,
-        Command::Nodes => lists::nodes(&client()?, output).await,
+        Command::Nodes { clusters: false } => lists::nodes(&client()?, output).await,
+        Command::Nodes { clusters: true } => lists::clusters(&client()?, output).await,
         Command::Queues => lists::queues(&client()?, output).await,
         Command::Schedulers => lists::schedulers(&client()?, output).await,
         Command::Conflicts { since } => lists::conflicts(&client()?, since, output).await,

@@ -82,6 +82,7 @@ pub fn job_view(durable: &Durable<'_>, found: &Found<'_>) -> Result<JobView, Pro
     let (state, task) = (durable.state, found.single_task());
     let stage_view = |id: StageId| {
         let (spec, tasks) = (&found.job.stage(id.stage).spec, stage_counts(state, found, id));
+        let profile = found.job.stage(id.stage).profile();
         StageView {
             name: spec.name.clone(),
             state: tasks.state(),
@@ -89,6 +90,8 @@ pub fn job_view(durable: &Durable<'_>, found: &Found<'_>) -> Result<JobView, Pro
             command: spec.program.command.clone(),
             demand: (&spec.shape.demand).into(),
             time_limit_s: spec.rules.time_limit.map(|limit| limit.as_secs_f64()),
+            profile,
+            profile_is_learned: profile != spec.rules.profile,
         }
     };
     let past =
@@ -131,6 +134,8 @@ fn past_attempt_view(found: &Found<'_>, attempt: PastAttempt) -> AttemptView {
         run_time_s: usage.run_time.as_secs_f64(),
         cpu_time_s: usage.cpu_time.as_secs_f64(),
         peak_memory: usage.peak_memory.0,
+        disk_bytes: usage.disk.0,
+        network_bytes: usage.network.0,
         ports: Vec::new(),
     }
 }
@@ -152,6 +157,8 @@ fn live_attempt_view(durable: &Durable<'_>, found: &Found<'_>, attempt: &Attempt
         run_time_s: (durable.now - attempt.since).as_secs_f64(),
         cpu_time_s: sample.as_ref().map_or(0.0, |sample| sample.cpu_time.as_secs_f64()),
         peak_memory: sample.as_ref().map_or(0, |sample| sample.peak_memory.0),
+        disk_bytes: 0,
+        network_bytes: 0,
         ports: sample.map(|sample| sample.ports).unwrap_or_default(),
     }
 }

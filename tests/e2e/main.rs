@@ -6,6 +6,7 @@ mod bench_flow;
 mod cluster;
 mod crashes;
 mod embedded;
+mod fuzzy;
 mod jobs;
 mod nodes;
 mod processes;

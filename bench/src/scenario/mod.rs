@@ -24,6 +24,7 @@ pub struct ScenarioFile {
     until: Option<Span>,
     load: Option<f64>,
     architecture: Architecture,
+    hide_profiles: bool,
     node: Vec<NodeGroup>,
     job: Vec<JobRequest>,
     workload: Vec<WorkloadTable>,
@@ -131,6 +132,8 @@ pub struct Scenario {
     /// Generated and recorded jobs arrive this many times as fast.
     pub load: f64,
     pub architecture: Architecture,
+    /// Tasks run as their profiles say, but the schedulers have to learn them.
+    pub hides_profiles: bool,
     pub lineup: Lineup,
     /// No scheduler is listed, so a queue that some work names need not be either.
     pub takes_any_queue: bool,
@@ -150,8 +153,18 @@ const FACTORS: std::ops::RangeInclusive<f64> = 1e-3..=1e6;
 
 impl ScenarioFile {
     /// The top-level keys that only a scenario has.
-    pub const OWN_KEYS: [&str; 9] =
-        ["seed", "until", "load", "architecture", "node", "workload", "event", "spell", "trace"];
+    pub const OWN_KEYS: [&str; 10] = [
+        "seed",
+        "until",
+        "load",
+        "architecture",
+        "hide_profiles",
+        "node",
+        "workload",
+        "event",
+        "spell",
+        "trace",
+    ];
 
     pub fn validate(self) -> Result<Scenario, Invalid> {
         let load = self.load.unwrap_or(1.0);
@@ -186,6 +199,7 @@ impl ScenarioFile {
             until: self.until.map(|until| Time::default() + until),
             load,
             architecture: self.architecture,
+            hides_profiles: self.hide_profiles,
             takes_any_queue: self.scheduler.is_empty() || self.has_default_schedulers,
             lineup: match self.has_default_schedulers {
                 true => Lineup::new(Vec::new(), sharing)?.with_schedulers(self.scheduler)?,

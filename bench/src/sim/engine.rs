@@ -115,8 +115,9 @@ impl<'a> Engine<'a> {
                 (commit.min(thread.commits_at()), alarm.min(thread.alarm()))
             });
         let offer = self.allocator.as_ref().map_or(Time::NEVER, Allocator::next_due);
-        let eviction = self.threads.iter().filter_map(|thread| thread.scheduler.next_eviction()).min();
-        let outside = [arrival, eviction.filter(|due| *due > self.cell.now())]
+        let turning_point =
+            self.threads.iter().filter_map(|thread| thread.scheduler.next_turning_point()).min();
+        let outside = [arrival, turning_point.filter(|due| *due > self.cell.now())]
             .into_iter()
             .flatten()
             .min()

@@ -1,8 +1,8 @@
 //! The unfinished jobs of a run: submitting them, starting their tasks on the machines, and booking their ends.
 
 use ohm_cellstate::{
-    Archive, Bytes, Cell, Change, Input, Invalid, JobId, JobSpec, Name, NodeId, Parent, Placement, QueueId,
-    Rejected, SchedulerId, Span, StageId, StageIndex, TaskIndex, Time,
+    Archive, Bytes, Cell, Change, Input, Invalid, JobId, JobSpec, Name, NodeId, Parent, Placement, Profile,
+    QueueId, Rejected, SchedulerId, Span, StageId, StageIndex, TaskIndex, Time,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
@@ -29,6 +29,8 @@ pub(super) struct LiveJob {
     pub has_failed: bool,
     key: Option<JobKey>,
     work: SmallVec<[Work; 1]>,
+    /// By stage, if the scenario keeps them from the schedulers.
+    hidden_profiles: Vec<Option<Profile>>,
     /// If a stage reads its parents' output, where that lies, once the stage has started.
     outputs: Option<FxHashMap<StageIndex, Whereabouts>>,
 }
@@ -88,6 +90,8 @@ impl<'a> Jobs<'a> {
                 std::sync::Arc::make_mut(&mut stage.shape).selector.push(own_nodes.clone())
             });
         }
+        let hiding = stages.iter_mut().filter(|_| plan.scenario.hides_profiles);
+        let hidden_profiles = hiding.map(|stage| stage.rules.profile.take()).collect();
         let is_service = stages.iter().any(|stage| stage.rules.is_service());
         let is_doomed = after.iter().any(|parent| self.failed.contains(parent));
         let after: Vec<_> =
@@ -132,6 +136,7 @@ impl<'a> Jobs<'a> {
                     has_failed: false,
                     key,
                     work,
+                    hidden_profiles,
                     outputs: shuffles.then(FxHashMap::default),
                 };
                 self.live.insert(id, job);
@@ -153,6 +158,8 @@ impl<'a> Jobs<'a> {
         let stage = cell.state().stage(id).expect("a task has just been placed for it");
         tally.note_start(job, now);
         let work = &job.work[id.stage.index()];
+        let (stated, hidden) = (stage.spec.rules.profile, job.hidden_profiles.get(id.stage.index()).copied());
+        let metered = (stated.is_none() && machines.are_unlike).then(|| stage.spec.shape.demand.cpu);
         let (mut tasks, mut waited, opened) = (0, 0.0, stage.opened.filter(|_| stage.is_untroubled()));
         for Placement { attempt, task, charge, .. } in run.iter().filter_map(Change::placement) {
             let transfer = match (stage.spec.input(task.index), &mut job.outputs) {
@@ -168,7 +175,7 @@ impl<'a> Jobs<'a> {
             machines.start(
                 *attempt,
                 charge.node,
-                Task { duration, profile: stage.spec.rules.profile, transfer, time_limit },
+                Task { duration, profile: hidden.unwrap_or(stated), transfer, time_limit, metered },
                 now,
             );
             (tasks, waited) = (

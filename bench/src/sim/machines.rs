@@ -5,6 +5,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::agenda::Agenda;
+use super::meters::Meters;
 
 /// Nodes that name no rack are all in one.
 pub(super) type Rack = u32;
@@ -21,6 +22,8 @@ pub(super) struct Task {
     pub profile: Option<Profile>,
     pub transfer: Span,
     pub time_limit: Option<Span>,
+    /// Its CPUs, if what it uses is to be reported.
+    pub metered: Option<Milli>,
 }
 
 #[derive(Clone, Copy)]
@@ -51,18 +54,31 @@ pub(super) struct Machines {
     has_exceptions: bool,
     /// The latest attempts to start, while they all end together. Most of a job's do, and share one entry.
     ending_together: (Time, Vec<AttemptId>),
+    meters: Meters,
+    /// Their speeds differ, so that a profile matters.
+    pub are_unlike: bool,
 }
 
 impl Machines {
     pub fn new() -> Self {
-        let (machines, racks, running, ending_together) = Default::default();
-        Self { machines, racks, running, ends: Agenda::new(), has_exceptions: false, ending_together }
+        let (machines, racks, running, ending_together, meters, are_unlike) = Default::default();
+        Self {
+            machines,
+            racks,
+            running,
+            ends: Agenda::new(),
+            has_exceptions: false,
+            ending_together,
+            meters,
+            are_unlike,
+        }
     }
 
     /// For the node that has just become the cell's last.
     pub fn add(&mut self, spec: &NodeSpec) {
         let racks = self.racks.len() as Rack;
         let rack = *self.racks.entry(spec.rack.clone()).or_insert(racks);
+        self.are_unlike |= self.machines.first().is_some_and(|first| first.speeds != spec.speeds);
         self.machines.push(Machine { speeds: spec.speeds, rack });
     }
 
@@ -97,6 +113,9 @@ impl Machines {
         if attempt.slot() >= self.running.len() {
             self.running.resize(attempt.slot() + 1, Running::NONE);
         }
+        if let Some((cpus, duration)) = task.metered.zip(task.duration).filter(|_| finishes <= times_out) {
+            self.meters.start(attempt, (duration, task.profile), cpus, self.machines[node.index()].speeds);
+        }
         self.set(Running { attempt, profile: task.profile, finishes, times_out });
     }
 
@@ -122,6 +141,7 @@ impl Machines {
     pub fn stop(&mut self, attempt: AttemptId, cell: &mut Cell) {
         if self.running[attempt.slot()].attempt == attempt {
             (self.running[attempt.slot()], self.has_exceptions) = (Running::NONE, true);
+            self.meters.forget(attempt);
             cell.end(attempt, Exit::Stopped.into());
         }
     }
@@ -136,6 +156,7 @@ impl Machines {
                     attempts.iter().filter(|attempt| self.running[attempt.slot()].finishes != now);
                 timed_out.for_each(|attempt| cell.end(*attempt, Exit::TimedOut.into()));
             }
+            self.meters.report(&attempts, cell);
             cell.end_in_success(&attempts);
         }
     }
@@ -143,7 +164,10 @@ impl Machines {
     /// Its tasks stop, and the cell is not told.
     pub fn halt(&mut self, node: NodeId, cell: &Cell) {
         self.has_exceptions = true;
-        cell.state().attempts_on(node).for_each(|attempt| self.running[attempt.id.slot()] = Running::NONE);
+        for attempt in cell.state().attempts_on(node) {
+            self.running[attempt.id.slot()] = Running::NONE;
+            self.meters.forget(attempt.id);
+        }
     }
 
     /// What is left of each task on the node takes so much longer, or shorter.

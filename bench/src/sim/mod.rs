@@ -6,6 +6,7 @@ mod attempts;
 mod engine;
 mod jobs;
 mod machines;
+mod meters;
 mod offers;
 mod plan;
 mod result;

@@ -2,6 +2,7 @@
 
 mod alibaba;
 mod eagle;
+pub mod features;
 mod google;
 mod hadoop;
 pub mod history;

@@ -80,8 +80,8 @@ impl Columns {
                         return Err(source
                             .place
                             .fault("is neither a record nor a header; if it is a title, start it with #"));
-                    } else if layout.is_none() && source.doubts.len() < TITLE_LINES {
-                        source.doubts.push(format!("{} is taken for a title", source.place));
+                    } else if layout.is_none() {
+                        note_title(&mut source.doubts, &source.place);
                     }
                     continue;
                 }
@@ -105,8 +105,7 @@ impl Columns {
     }
 
     fn separator_of(&self, line: &str) -> Option<char> {
-        let commonest = SEPARATORS.into_iter().max_by_key(|separator| line.matches(*separator).count());
-        commonest.filter(|separator| line.contains(*separator) && !matches!(self.header, Header::None { .. }))
+        commonest_separator(line).filter(|_| !matches!(self.header, Header::None { .. }))
     }
 
     fn layout_of(
@@ -146,7 +145,18 @@ struct Layout {
     positions: Option<Vec<usize>>,
 }
 
-fn split(line: &str, separator: Option<char>) -> Fields<'_> {
+pub(super) fn note_title(doubts: &mut Vec<String>, place: &Place) {
+    if doubts.len() < TITLE_LINES {
+        doubts.push(format!("{place} is taken for a title"));
+    }
+}
+
+pub(super) fn commonest_separator(line: &str) -> Option<char> {
+    let commonest = SEPARATORS.into_iter().max_by_key(|separator| line.matches(*separator).count());
+    commonest.filter(|separator| line.contains(*separator))
+}
+
+pub(super) fn split(line: &str, separator: Option<char>) -> Fields<'_> {
     fn unquoted(field: &str) -> &str {
         field.trim_matches([' ', '\t', '"', '\u{a0}'])
     }
@@ -156,7 +166,7 @@ fn split(line: &str, separator: Option<char>) -> Fields<'_> {
     }
 }
 
-fn is_mostly_numbers(fields: &Fields<'_>) -> bool {
+pub(super) fn is_mostly_numbers(fields: &Fields<'_>) -> bool {
     let numbers = fields.iter().filter(|field| field.parse::<f64>().is_ok()).count();
     2 * numbers > fields.iter().filter(|field| !field.is_empty()).count()
 }

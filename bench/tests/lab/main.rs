@@ -3,6 +3,7 @@
 mod architectures;
 mod flow;
 mod formats;
+mod fuzzy;
 mod harness;
 mod locality;
 mod omega;

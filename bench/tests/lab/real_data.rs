@@ -200,6 +200,17 @@ fn on_mixed_weighted_is_quickest_and_misses_the_fewest_deadlines() {
 
 #[test]
 #[ignore = "needs the traces under OHM_TEST_DATA"]
+fn on_mixed_fuzzy_is_a_quarter_quicker_than_fair_and_no_less_fair() {
+    let (scenario, trace) =
+        (include_str!("../../../examples/scenarios/mixed.toml"), trace(&["eagle/YH1_sub.tr.gz"]));
+    let [fair, fuzzy] = ["fair", "fuzzy"].map(|policy| under_policy(scenario, &trace, policy));
+    let [fair_flow, flow] = [&fair, &fuzzy].map(|run| run.mean_flow_s.unwrap());
+    assert!(flow <= 0.75 * fair_flow, "{flow} beside {fair_flow}");
+    assert!(fuzzy.fairness >= fair.fairness && fuzzy.jobs_succeeded == fair.jobs_succeeded);
+}
+
+#[test]
+#[ignore = "needs the traces under OHM_TEST_DATA"]
 fn on_locality_fair_runs_nearly_all_maps_by_their_input() {
     let trace = trace(&["swim/FB-2009_samples_24_times_1hr_0.tsv"]);
     let result = under_policy(include_str!("../../../examples/scenarios/locality.toml"), &trace, "fair");

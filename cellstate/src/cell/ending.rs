@@ -111,6 +111,8 @@ impl Cell {
         let (account, gang, stage) = (job.account, job.gang, job.stage(task.stage));
         let (failed_on, may_be_last) = (stage.record(task.index).failed_on, stage.live.len() == 1);
         let timed = if fate == Fate::Succeeded { self.timed(job, attempt, &report) } else { None };
+        let is_measured = fate == Fate::Succeeded && report.usage.run_time > Span::ZERO;
+        let profiled = if is_measured { self.profiled(job, attempt, &report.usage) } else { None };
         let is_nodes_fault = matches!(report.exit, Exit::NodeFault(_));
         let is_plain = report.exit == Exit::SUCCESS && report.usage == Usage::default();
         let report = (!is_plain).then(|| Box::new(report));
@@ -129,6 +131,7 @@ impl Cell {
         match fate {
             Fate::Succeeded => {
                 timed.into_iter().for_each(|timed| self.emit(timed));
+                profiled.into_iter().for_each(|profiled| self.emit(profiled));
                 if let Some(twin) = twin {
                     self.stop(twin, StopReason::Superseded);
                 }
@@ -168,13 +171,26 @@ impl Cell {
         let took = Some(report.usage.run_time)
             .filter(|time| *time > Span::ZERO)
             .unwrap_or(self.now() - attempt.since);
-        let slowness =
-            self.state.room.node(attempt.charge.node).spec.speeds.slowness(stage.spec.rules.profile);
+        let speeds = self.state.room.node(attempt.charge.node).spec.speeds;
+        let shown = || report.usage.profile(stage.spec.shape.demand.cpu, speeds);
+        let slowness = speeds.slowness(stage.profile().or_else(shown));
         let recurrence = Recurrence::of(job, attempt.task.stage);
         Some(Change::Timed {
             stage: attempt.task.stage_id(),
             recurrence,
             took: took.times(1.0 / slowness).min(MAX_SPAN),
+        })
+    }
+
+    /// What a success shows of the profile of a stage that states none, unless that is already certain.
+    fn profiled(&self, job: &Job, attempt: &Attempt, usage: &Usage) -> Option<Change> {
+        let stage = Some(job.stage(attempt.task.stage)).filter(|stage| stage.spec.rules.profile.is_none())?;
+        let speeds = self.state.room.node(attempt.charge.node).spec.speeds;
+        let shown = usage.profile(stage.spec.shape.demand.cpu, speeds)?;
+        (stage.leaning.after(shown) != stage.leaning).then(|| Change::Profiled {
+            stage: attempt.task.stage_id(),
+            recurrence: Recurrence::of(job, attempt.task.stage),
+            shown,
         })
     }
 

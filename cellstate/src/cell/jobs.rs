@@ -101,6 +101,11 @@ impl Cell {
             {
                 job.stages[parent.index()].output.get_or_insert_default();
             }
+            for StageId { stage, .. } in job.stage_ids() {
+                if let Some(earlier) = self.state.timings.profiles.get(&job, stage) {
+                    job.stages[stage.index()].leaning = earlier.without_lead();
+                }
+            }
             self.add_job(job);
         }
         for id in &ids {

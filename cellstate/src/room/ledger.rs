@@ -146,6 +146,14 @@ impl Ledger {
         self.with_past(used, past).dominant_share(&self.capacity, Milli::ONE)
     }
 
+    /// The same, if the user had these amounts too. They may be negative.
+    pub fn user_share_with(&self, user: AccountId, more: &Amounts) -> Share {
+        let Account { used, past, .. } = self.account(user);
+        let mut counted = self.with_past(used, past).into_owned();
+        counted.add(more, 1);
+        counted.dominant_share(&self.capacity, Milli::ONE)
+    }
+
     #[inline]
     fn with_past<'a>(&self, used: &'a Amounts, past: &Amounts) -> Cow<'a, Amounts> {
         let mut counted = Cow::Borrowed(used);

@@ -35,6 +35,12 @@ pub struct Speeds {
     pub network: Milli,
 }
 
+impl Default for Speeds {
+    fn default() -> Self {
+        Self { cpu: Milli::ONE, disk: Milli::ONE, network: Milli::ONE }
+    }
+}
+
 impl Speeds {
     /// How long a task takes here, as a multiple of its time on a standard node.
     #[inline]
@@ -65,7 +71,7 @@ impl NodeSpec {
             capacity,
             labels: BTreeMap::new(),
             taints: Vec::new(),
-            speeds: Speeds { cpu: Milli::ONE, disk: Milli::ONE, network: Milli::ONE },
+            speeds: Speeds::default(),
             identity: 0,
         }
     }

@@ -58,7 +58,16 @@ pub struct JobRequest {
 
 /// The resource that a task leans on most.
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::EnumString, strum::VariantNames,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::VariantNames,
 )]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
@@ -69,6 +78,8 @@ pub enum Profile {
 }
 
 impl Profile {
+    pub const ALL: [Self; 3] = [Self::Cpu, Self::Disk, Self::Network];
+
     /// The parts of a task's time that go to CPU, disk and network. One with no profile only computes.
     #[inline]
     pub fn parts(profile: Option<Self>) -> [f64; 3] {

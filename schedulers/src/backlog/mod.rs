@@ -11,6 +11,7 @@ use ohm_cellstate::{
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use crate::affinity::Surcharges;
 use crate::line::{Likeness, Turn};
 use crate::preemption::Claimants;
 use crate::round::UserLines;
@@ -60,6 +61,9 @@ pub(crate) struct Backlog {
     /// The users that the latest round has come to.
     pub walked: Vec<AccountId>,
     pub claimants: Claimants,
+    pub surcharges: Surcharges,
+    /// The policy minds that nodes differ in speed, and they do.
+    waits_for_hardware: bool,
     lines: Vec<Option<Line>>,
     vacant: Vec<LineId>,
     by_likeness: FxHashMap<Likeness, LineId>,
@@ -126,9 +130,28 @@ impl Backlog {
         let merit = match (self.habits.ordering)(queue) {
             _ if is_last => Merit::Last(ledger.user_share(user)),
             Ordering::Fifo => Merit::Head(head),
-            Ordering::Fair => Merit::Share(ledger.user_share(user)),
+            Ordering::Fair => Merit::Share(self.surcharges.share(user, ledger)),
         };
         Key::User((queue.preempt && !self.habits.ignores_queues).then_some(head.rank.priority), merit)
+    }
+
+    pub fn set_waits_for_hardware(&mut self, waits: bool) {
+        if std::mem::replace(&mut self.waits_for_hardware, waits) != waits {
+            let mut jobs = Vec::from_iter(self.jobs.keys().copied());
+            jobs.sort_unstable();
+            jobs.into_iter().for_each(|job| self.touch(job));
+        }
+    }
+
+    /// How long a stage's tasks take, if it may pass up room for the sake of better hardware. One that may evict does
+    /// not, since it would then evict whatever had taken that room.
+    #[inline]
+    pub fn waits_for_hardware(&self, state: &State, job: &Job, stage: StageIndex) -> Option<Span> {
+        let may_wait = self.waits_for_hardware
+            && !job.gang
+            && job.stage(stage).spec.inputs.is_none()
+            && !state.layout().queue(job.queue).preempt;
+        may_wait.then(|| state.known_timing(job, stage)).flatten().map(|timing| timing.mean)
     }
 
     pub fn upset(&mut self) {

@@ -36,6 +36,10 @@ impl Backlog {
     /// Most changes only move a job of one stage within its line. None if there is more to this one.
     #[inline]
     fn reposition(&mut self, id: JobId, state: &State, now: Time) -> Option<()> {
+        if self.waits_for_hardware && self.waits_for_hardware(state, state.job(id)?, StageIndex(0)).is_some()
+        {
+            return None;
+        }
         let waiting = self.jobs.get_mut(&id)?;
         let is_in_line = |entry: &Option<Entry>| entry.is_some_and(|entry| entry.drafted < entry.ready);
         let job = waiting.entries.first().filter(|entry| is_in_line(entry)).and_then(|_| state.job(id))?;
@@ -148,6 +152,7 @@ impl Backlog {
             false if self.habits.waits_for_input && listed_input(job.stage(id.stage)).is_some() => {
                 Kind::Alone(id)
             }
+            false if self.waits_for_hardware(state, job, id.stage).is_some() => Kind::Alone(id),
             _ if is_held || job.gang && job.stages.len() > 1 => Kind::Alone(id),
             true => Kind::Gangs { size: ready },
             false => Kind::Tasks,

@@ -117,6 +117,8 @@ pub(crate) struct Chooser {
     /// What [`Chooser::has_room_for`] was last asked, and what it knows.
     least: (Amounts, Leads),
     scores: Scores,
+    /// If it may choose only some nodes, a mask of them for each block.
+    pub among: Option<Bits>,
 }
 
 impl Chooser {
@@ -136,6 +138,7 @@ impl Chooser {
             cursor: 0,
             least: Default::default(),
             scores: Scores::default(),
+            among: None,
         }
     }
 
@@ -269,9 +272,10 @@ impl Chooser {
         gate: &Gate<'_>,
     ) -> Option<Charge> {
         let draws = if range.is_empty() { 0 } else { BLIND_DRAWS };
-        if let Some(charge) =
-            (0..draws).find_map(|_| gate.admit(NodeId::from_index(self.rng.random_range(range.clone()))))
-        {
+        let drawn = (0..draws).map(|_| self.rng.random_range(range.clone()));
+        let mut drawn =
+            drawn.filter(|node| allowed(self.among.as_deref(), node / BLOCK) >> (node % BLOCK) & 1 == 1);
+        if let Some(charge) = drawn.find_map(|node| gate.admit(NodeId::from_index(node))) {
             return Some(charge);
         }
         let (mut search, mut nodes) = (self.search(room, shape), Vec::new());
@@ -334,7 +338,14 @@ impl Chooser {
             self.update_leads(room, shape);
         }
         let leads = &mut self.leads[shape.index()];
-        Search { room, shape, leads, homes: self.territory.ranges(), weights: self.weights }
+        Search {
+            room,
+            shape,
+            leads,
+            homes: self.territory.ranges(),
+            weights: self.weights,
+            among: self.among.as_deref(),
+        }
     }
 
     fn update_leads(&mut self, room: &Room, shape: ShapeId) {
@@ -368,6 +379,11 @@ impl Leads {
 fn emptiness(room: &Room, weights: [f32; 3], node: NodeId) -> f32 {
     let free = room.headroom(node);
     free[0] as f32 * weights[0] + free[1] as f32 * weights[1] + free[2] as f32 * weights[2]
+}
+
+#[inline]
+fn allowed(among: Option<&[u64]>, block: usize) -> u64 {
+    among.map_or(u64::MAX, |masks| masks.get(block).copied().unwrap_or(0))
 }
 
 /// The bits of the 64 positions from `64 * word` that lie in `range`.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use ohm_cellstate::{BLOCK, Charge, NodeId, Room, ShapeId, nodes_in};
 use smallvec::SmallVec;
 
-use super::{Gate, Leads, Ties, emptiness, within};
+use super::{Gate, Leads, Ties, allowed, emptiness, within};
 
 /// `spread` takes the emptiest node of this many blocks with room.
 const SPREAD_BLOCKS: usize = 4;
@@ -16,6 +16,7 @@ pub(super) struct Search<'a> {
     pub leads: &'a mut Leads,
     pub homes: &'a [Range<usize>],
     pub weights: [f32; 3],
+    pub among: Option<&'a [u64]>,
 }
 
 impl Search<'_> {
@@ -114,7 +115,7 @@ impl Search<'_> {
                 .filter(|node| test(*node))
                 .fold(0, |mask, node| mask | 1 << (node.index() % BLOCK))
         };
-        let mut mask = room.fitting(&room.shape(shape).demand, block);
+        let mut mask = room.fitting(&room.shape(shape).demand, block) & allowed(self.among, block);
         if mask != 0 && room.is_choosy(shape) {
             self.leads.eligible.resize(room.blocks(), None);
             let all = within(block, &(0..room.node_slots()));

@@ -4,16 +4,18 @@
 use crate::{Habits, Policy, Round, SchedulerSpec};
 
 pub(super) fn build(spec: &SchedulerSpec) -> Box<dyn Policy> {
-    Box::new(Fair { waits_for_input: spec.delay_scheduling })
+    Box::new(Fair(habits(spec)))
 }
 
-struct Fair {
-    waits_for_input: bool,
+pub(super) fn habits(spec: &SchedulerSpec) -> Habits {
+    Habits::as_queues_say::<true>(spec.delay_scheduling)
 }
+
+pub(super) struct Fair(pub Habits);
 
 impl Policy for Fair {
     fn habits(&self) -> Habits {
-        Habits::as_queues_say::<true>(self.waits_for_input)
+        self.0
     }
 
     fn decide(&mut self, round: &mut Round<'_>) {

@@ -3,6 +3,7 @@
 mod capacity;
 mod fair;
 mod fifo;
+mod fuzzy;
 mod weighted;
 
 use std::fmt;
@@ -42,6 +43,8 @@ pub struct Habits {
     pub waits_for_input: bool,
     /// The queues' shares play no part in whose turn it is.
     pub ignores_queues: bool,
+    /// Tasks go to the nodes whose speeds suit their profile, may wait for those, and pay more for them.
+    pub suits_hardware: bool,
 }
 
 impl Default for Habits {
@@ -51,6 +54,7 @@ impl Default for Habits {
             ordering: |_| Ordering::Fifo,
             waits_for_input: false,
             ignores_queues: false,
+            suits_hardware: false,
         }
     }
 }
@@ -65,7 +69,7 @@ impl Habits {
             ranking: |own| own.in_order(ordering::<FAIR_BY_DEFAULT>(own.state.layout().queue(own.job.queue))),
             ordering: ordering::<FAIR_BY_DEFAULT>,
             waits_for_input,
-            ignores_queues: false,
+            ..Self::default()
         }
     }
 }
@@ -78,6 +82,7 @@ const POLICIES: &[(&str, Build, Placement, Lending)] = &[
     ("fair", fair::build, Placement::Pack, Lending::ByWeight),
     ("capacity", capacity::build, Placement::Pack, Lending::ByGuarantee),
     ("weighted", weighted::build, Placement::Score, Lending::ByWeight),
+    ("fuzzy", fuzzy::build, Placement::Pack, Lending::ByWeight),
 ];
 
 /// The name of a policy that exists.

@@ -3,6 +3,7 @@
 mod holds;
 mod rehearsal;
 mod shortcuts;
+mod suiting;
 mod walk;
 
 use ohm_cellstate::placeable::{must_start, obstacle};
@@ -14,6 +15,7 @@ use rustc_hash::FxHashSet;
 
 pub use self::holds::Holding;
 pub(crate) use self::walk::{UserLines, Walk};
+use crate::affinity::Affinity;
 use crate::backlog::Backlog;
 use crate::chooser::{Chooser, Gate};
 use crate::locality::{Locality, Spot, has_preference};
@@ -68,6 +70,8 @@ pub struct Round<'a> {
     pub(crate) budget: usize,
     pub(crate) most_jobs: usize,
     pub(crate) locality: &'a mut Locality,
+    /// If it matters.
+    pub(crate) affinity: Option<&'a mut Affinity>,
     pub(crate) walk: Walk,
     /// It goes through every user, and asks again for the holds that are in force, so that they do not lapse.
     pub(crate) is_sweep: bool,
@@ -170,8 +174,11 @@ impl Round<'_> {
 
     /// Room that is held for a task, or has been cleared for it, is not passed up.
     fn waits_for_input(&self, stage: StageId) -> bool {
-        let is_held = self.state().room().hold(stage).is_some() || self.plan.holds.contains(&stage);
-        self.backlog.habits.waits_for_input && !is_held
+        self.backlog.habits.waits_for_input && !self.has_hold(stage)
+    }
+
+    fn has_hold(&self, stage: StageId) -> bool {
+        self.state().room().hold(stage).is_some() || self.plan.holds.contains(&stage)
     }
 
     #[inline]
@@ -183,26 +190,35 @@ impl Round<'_> {
     fn draft_tasks(&mut self, stage: StageId, tasks: u32) -> Result<(), Wait> {
         let job = self.job(stage);
         let ask = job.ask(stage.stage, self.now);
-        let shunned = || self.shunned.iter().filter(|shunned| shunned.shape == ask.shape);
+        let all_shunned = self.shunned;
+        let shunned = || all_shunned.iter().filter(|shunned| shunned.shape == ask.shape);
         let mut avoid: Vec<NodeId> = shunned().map(|shunned| shunned.node).collect();
         let must_avoid = avoid.len();
         avoid.extend_from_slice(job.stage(stage.stage).suspects());
-        let (profile, is_particular) =
-            (job.stage(stage.stage).spec.rules.profile, has_preference(job, stage.stage));
-        for _ in 0..tasks {
-            let (state, heeds_load) = (self.replica.state(), self.chooser.heeds_load());
-            state.room().within_limits(&ask).map_err(Wait::Limit)?;
-            let mut gate = Gate { room: state.room(), ask: &ask, avoid: &avoid, heeds_load };
+        let (profile, is_particular) = (job.stage(stage.stage).profile(), has_preference(job, stage.stage));
+        for drafted in 0..tasks {
+            self.state().room().within_limits(&ask).map_err(Wait::Limit)?;
+            let mut avoid = &avoid[..];
             let charge = loop {
+                let (state, heeds_load) = (self.replica.state(), self.chooser.heeds_load());
+                let gate = Gate { room: state.room(), ask: &ask, avoid, heeds_load };
                 let charge = match is_particular {
+                    _ if self.affinity.is_some() => self.choose_suited(&ask, avoid, drafted)?,
                     false => self.chooser.choose(&gate, profile),
                     true => {
                         let waits = self.waits_for_input(stage).then_some(self.now);
-                        choose_near(state, &gate, self.chooser, self.locality, waits, &mut self.plan.picks)?
+                        choose_near(
+                            state,
+                            &gate,
+                            (self.chooser, None),
+                            self.locality,
+                            waits,
+                            &mut self.plan.picks,
+                        )?
                     }
                 };
                 match charge {
-                    None if gate.avoid.len() > must_avoid => gate.avoid = &avoid[..must_avoid],
+                    None if avoid.len() > must_avoid => avoid = &avoid[..must_avoid],
                     charge => break charge,
                 }
             };
@@ -211,7 +227,11 @@ impl Round<'_> {
                     .next()
                     .map_or(Wait::NoRoom, |first| Wait::Refused(first.refusal.clone(), first.until))
             };
-            self.replica.draft(ask, charge.ok_or_else(no_node)?);
+            let charge = charge.ok_or_else(no_node)?;
+            self.replica.draft(ask, charge);
+            if let Some(affinity) = &mut self.affinity {
+                affinity.draft(&ask, charge, self.replica.state(), &mut self.backlog.surcharges);
+            }
         }
         Ok(())
     }
@@ -233,6 +253,10 @@ impl Round<'_> {
             self.chooser.note_freed(charges.map(|charge| charge.node));
             self.replica.undo_draft(mark);
             self.chooser.refresh(self.replica.state().room());
+            if let Some(affinity) = &mut self.affinity {
+                affinity.undo_draft(mark, self.replica.state().room(), &mut self.backlog.surcharges);
+                affinity.recount(self.replica.state().room());
+            }
         }
         result
     }
@@ -286,7 +310,7 @@ impl Round<'_> {
 fn choose_near(
     state: &State,
     gate: &Gate<'_>,
-    chooser: &mut Chooser,
+    (chooser, affinity): (&mut Chooser, Option<&mut Affinity>),
     locality: &mut Locality,
     waits: Option<Time>,
     picks: &mut Vec<Pick>,
@@ -297,16 +321,20 @@ fn choose_near(
         return Ok(None);
     }
     let stage = job.stage(index);
-    let far = || {
-        Some(Spot {
-            charge: chooser.choose(gate, stage.spec.rules.profile)?,
-            task: None,
-            distance: Distance::Anywhere,
-        })
+    let far = |charge| Spot { charge, task: None, distance: Distance::Anywhere };
+    let spot = match (locality.find(room, job, index, |node| gate.admit(node)), affinity) {
+        (None, None) => chooser.choose(gate, stage.profile()).map(far),
+        (None, Some(affinity)) => affinity.choose(gate, stage.profile(), None, state.time())?.map(far),
+        (Some(near), None) => Some(near),
+        (Some(near), Some(affinity)) => {
+            let admit = |node| affinity.is_best(node, stage.profile()).then(|| gate.admit(node)).flatten();
+            locality
+                .find(room, job, index, admit)
+                .filter(|best| best.distance <= near.distance)
+                .or(Some(near))
+        }
     };
-    let Some(spot) = locality.find(room, job, index, |node| gate.admit(node)).or_else(far) else {
-        return Ok(None);
-    };
+    let Some(spot) = spot else { return Ok(None) };
     if let Some(now) = waits {
         let [for_node, for_here] = [Distance::Rack.min(spot.distance), spot.distance]
             .map(|distance| locality.holds_out_until(room, job, index, distance, now));

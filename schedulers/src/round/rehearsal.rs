@@ -17,6 +17,7 @@ impl Round<'_> {
         let (is_partial, is_full) = (self.is_spent(), self.walk.is_full);
         (self.walk, self.budget) =
             (Walk { is_rehearsal: true, is_full, is_partial, ..Walk::default() }, budget);
+        self.affinity.iter_mut().for_each(|affinity| affinity.begin_turns());
         for at in 0..self.backlog.walked.len() {
             let user = self.backlog.walked[at];
             let mut in_play = std::mem::take(&mut self.backlog.user_mut(user).in_play);
@@ -71,6 +72,7 @@ impl Round<'_> {
         if let Some(last) = self.plan.standing.last_mut().filter(|last| last.stage == stage) {
             return last.tasks += tasks;
         }
+        let nodes = self.suited_nodes(line, stage, tasks);
         // The cell offers room only to the first few, so only those pass any up.
         let is_offered_room = self.is_contended && self.plan.standing.len() < UNCONTENDED_STANDING_CLAIMS;
         let (state, now) = (self.replica.state(), self.now);
@@ -80,6 +82,7 @@ impl Round<'_> {
         line.wait = until.map(Wait::FarFromInput).or(line.wait.take());
         let (is_local, heeds_load) = (until.is_some(), self.chooser.heeds_load());
         self.plan.standing.push(StandingClaim {
+            nodes,
             is_local,
             heeds_load,
             ..StandingClaim::anywhere(stage, tasks)

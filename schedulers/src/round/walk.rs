@@ -67,11 +67,10 @@ impl Round<'_> {
             // Whether one that goes by its share has more to place need not be known until its next turn.
             let ledger = self.replica.state().room().ledger();
             match key {
-                Key::User(None, Merit::Share(_)) => self.backlog.turns.set_key(
-                    last,
-                    Some(Key::User(None, Merit::Share(ledger.user_share(last)))),
-                    ledger,
-                ),
+                Key::User(None, Merit::Share(_)) => {
+                    let share = self.backlog.surcharges.share(last, ledger);
+                    self.backlog.turns.set_key(last, Some(Key::User(None, Merit::Share(share))), ledger)
+                }
                 _ => self.reenter(last, matches!(key, Key::User(_, Merit::Last(_)))),
             }
         }
@@ -249,7 +248,10 @@ impl Round<'_> {
         let still_waits = match line.wait {
             Some(Wait::Unplaceable) => is_judged,
             Some(Wait::Refused(_, until)) => self.now < until,
-            Some(Wait::NoRoom | Wait::Limit(_) | Wait::Behind(_) | Wait::FarFromInput(_)) | None => false,
+            Some(
+                Wait::NoRoom | Wait::Limit(_) | Wait::Behind(_) | Wait::FarFromInput(_) | Wait::Unsuited(_),
+            )
+            | None => false,
         };
         line.wait.take_if(|_| !still_waits);
         line.is_open = !still_waits;

@@ -6,11 +6,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use ohm_cellstate::limits::{HOLD_LIFETIME, MAX_STANDING_CLAIMS};
 use ohm_cellstate::{
-    Batch, Cell, Change, Fate, Proposal, QueueId, Replica, Scope, Shape, Span, StageId, State, ThreadId,
-    Time, Transaction,
+    AttemptId, Batch, Cell, Change, Fate, Proposal, QueueId, Replica, Scope, Shape, Span, StageId, State,
+    ThreadId, Time, Transaction,
 };
 use rustc_hash::FxHashMap;
 
+use crate::affinity::{Affinity, Tenant};
 use crate::backlog::Backlog;
 use crate::chooser::Chooser;
 use crate::explain::explain_wait;
@@ -64,6 +65,7 @@ pub struct Scheduler {
     backlog: Backlog,
     chooser: Chooser,
     locality: Locality,
+    affinity: Option<Box<Affinity>>,
     /// No task in the cell asks for less CPU, memory or GPU.
     least_in_cell: [i64; 3],
     /// Until then, another thread has placed something lately.
@@ -93,8 +95,11 @@ impl Scheduler {
     pub fn with_policy(seating: Seating, cell: &Cell, mut policy: Box<dyn Policy>) -> Self {
         let replica = cell.replica(seating.scope());
         policy.restart(replica.state());
+        let mut backlog = Backlog::of(replica.state(), policy.habits());
         Self {
-            backlog: Backlog::of(replica.state(), policy.habits()),
+            affinity: (backlog.habits.suits_hardware)
+                .then(|| Box::new(Affinity::new(&seating, replica.state(), &mut backlog, cell.state()))),
+            backlog,
             locality: Locality::default(),
             least_in_cell: least_in_cell(replica.state()),
             has_rival_until: Time::default(),
@@ -127,7 +132,10 @@ impl Scheduler {
     pub fn fetch(&self, cell: &Cell) -> Update {
         match cell.changes_since(self.state().version()) {
             Some(batches) => Update::Batches(batches.cloned().collect()),
-            None => Update::Copy(Box::new(cell.replica(self.seating.scope()))),
+            None => {
+                let tenants = self.affinity.as_ref().map(|affinity| affinity.tenants(cell.state()));
+                Update::Copy(Box::new(cell.replica(self.seating.scope())), tenants.unwrap_or_default())
+            }
         }
     }
 
@@ -142,21 +150,27 @@ impl Scheduler {
     pub fn catch_up(&mut self, update: Update) {
         match update {
             Update::Batches(batches) => batches.iter().for_each(|batch| self.apply(batch)),
-            Update::Copy(replica) => {
+            Update::Copy(replica, tenants) => {
                 self.incidents.resyncs += 1;
                 self.has_news = true;
                 self.replica = *replica;
+                if let Some(affinity) = &mut self.affinity {
+                    affinity.take_over(tenants, self.replica.state());
+                }
                 self.forget();
             }
         }
     }
 
     fn apply(&mut self, batch: &Batch) {
-        let Self { backlog, chooser, locality, policy, seating, .. } = self;
+        let Self { backlog, chooser, locality, affinity, policy, seating, .. } = self;
         self.has_news = true;
         self.replica.catch_up(batch, |run, state| {
             policy.observe(run, state);
             locality.observe(run, state);
+            if let Some(affinity) = affinity {
+                affinity.observe(run, state, &mut backlog.surcharges);
+            }
             match &run[0] {
                 Change::Placed(placement) | Change::Promoted(placement) => {
                     backlog.touch(placement.task.job);
@@ -197,7 +211,7 @@ impl Scheduler {
                         .iter()
                         .for_each(|hold| backlog.turns.note_change(hold.account));
                 }
-                Change::Timed { stage, .. } => backlog.touch(stage.job),
+                Change::Timed { stage, .. } | Change::Profiled { stage, .. } => backlog.touch(stage.job),
                 other if let Some(job) = other.job() => backlog.watch(job),
                 _ => {}
             }
@@ -211,6 +225,7 @@ impl Scheduler {
         (self.backlog, self.locality) = (Backlog::of(state, self.policy.habits()), Locality::default());
         self.least_in_cell = least_in_cell(state);
         self.chooser.note_nodes_changed();
+        self.affinity.iter_mut().for_each(|affinity| affinity.restart(state, &mut self.backlog));
     }
 
     /// Plans a round. A proposal with no transactions means that nothing can be done until the cell changes,
@@ -231,15 +246,22 @@ impl Scheduler {
             self.incidents.panics += 1;
             self.is_settled = false;
             self.resting_until = Some(now + REST);
+            self.replica.undo_draft(0);
             self.forget();
             proposal.transactions.clear();
         }
         self.replica.undo_draft(0);
+        if let Some(affinity) = &mut self.affinity {
+            affinity.undo_draft(0, self.replica.state().room(), &mut self.backlog.surcharges);
+        }
         self.has_news = false;
         proposal
     }
 
     fn plan(&mut self, now: Time, proposal: &mut Proposal) {
+        if let Some(affinity) = &mut self.affinity {
+            affinity.refresh(self.replica.state(), &mut self.backlog, now >= self.next_sweep);
+        }
         self.backlog.refresh(self.replica.state(), now);
         self.locality.refresh(self.replica.state());
         self.shunned.retain(|shunned| now < shunned.until);
@@ -259,6 +281,7 @@ impl Scheduler {
             backlog: &mut self.backlog,
             chooser: &mut self.chooser,
             locality: &mut self.locality,
+            affinity: self.affinity.as_deref_mut().filter(|affinity| affinity.matters()),
             shunned: &self.shunned,
             now,
             walk: Walk::default(),
@@ -358,9 +381,16 @@ impl Scheduler {
         self.resting_until.or_else(|| lines.chain(others.into_iter().flatten()).min())
     }
 
-    /// When a task that stands in its way will have run long enough to be evicted. Its other deadlines only renew things.
-    pub fn next_eviction(&self) -> Option<Time> {
-        self.backlog.claimants.next_expected()
+    /// When a task that stands in its way will have run long enough to be evicted, or one of its own stops waiting for
+    /// better hardware. Its other deadlines come soon, or only renew things.
+    pub fn next_turning_point(&self) -> Option<Time> {
+        let eviction = self.backlog.claimants.next_expected();
+        if self.affinity.as_ref().is_none_or(|affinity| !affinity.matters()) {
+            return eviction;
+        }
+        let gives_up =
+            |line: &Line| if let Some(Wait::Unsuited(until)) = line.wait { Some(until) } else { None };
+        self.backlog.visited().filter_map(gives_up).chain(eviction).min()
     }
 
     pub fn take_incidents(&mut self) -> Incidents {
@@ -400,5 +430,5 @@ fn lesser([cpu, memory, gpu]: [i64; 3], Shape { demand, .. }: &Shape) -> [i64; 3
 /// What brings a replica up to date.
 pub enum Update {
     Batches(Vec<std::sync::Arc<Batch>>),
-    Copy(Box<Replica>),
+    Copy(Box<Replica>, Vec<(AttemptId, Tenant)>),
 }

@@ -2,6 +2,7 @@ mod driver;
 #[path = "../../../cellstate/tests/cell/fixture.rs"]
 mod fixture;
 mod forecasts;
+mod fuzzy;
 mod interleavings;
 mod mincost;
 mod openb;

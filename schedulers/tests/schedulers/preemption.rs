@@ -55,7 +55,7 @@ fn nothing_is_evicted_unless_the_queue_asks_or_before_the_minimum_run_time() {
     let mut d =
         Driver::single("policy = 'fair'", &[OWNER, "name = 'default', min_run_time = 25"], &["cpu=4"]);
     _ = (d.run("count = 4"), d.run("queue = 'q'"));
-    assert_eq!(d.schedulers[0].next_eviction(), Some(Time::default() + seconds(25)));
+    assert_eq!(d.schedulers[0].next_turning_point(), Some(Time::default() + seconds(25)));
     assert_eq!((1..).find(|_| (d.tick(), !stopping(&d).is_empty()).1), Some(25));
 }
 

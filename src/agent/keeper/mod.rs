@@ -8,6 +8,7 @@ mod journal;
 mod process;
 mod supervisor;
 mod sys;
+mod traffic;
 mod tree;
 
 use std::fs::{self, File};

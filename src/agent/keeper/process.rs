@@ -13,7 +13,7 @@ use rustix::process::{Pid, Signal};
 use super::cgroup::Cgroup;
 use super::command::{Command, TaskFault};
 use super::sys::{Exec, Reaped, Spawner, Step};
-use super::tree;
+use super::{traffic, tree};
 use crate::agent::logs::{self, LARGEST_WRITE};
 use crate::agent::next_tasks::Assignment;
 use crate::protocol::{Sample, Stream};
@@ -209,6 +209,14 @@ impl Process {
         }
     }
 
+    pub fn is_online(&self) -> bool {
+        traffic::has_internet_socket(&self.tree())
+    }
+
+    pub fn note_traffic(&mut self, bytes: i64) {
+        self.usage.network.0 += bytes;
+    }
+
     pub fn sample(&self) -> Sample {
         let (attempt, ports) = (self.assignment.task.attempt, self.ports.clone());
         Sample { attempt, cpu_time: self.sampled_cpu_time, peak_memory: self.usage.peak_memory, ports }
@@ -217,6 +225,7 @@ impl Process {
     /// Its root or one of its strays has ended. `inherited` is the peak that every child starts with: the keeper's.
     pub fn note_reaped(&mut self, reaped: &Reaped, inherited: Bytes) {
         self.usage.cpu_time = self.usage.cpu_time + reaped.cpu_time;
+        self.usage.disk.0 += reaped.disk.0;
         if reaped.peak_memory > inherited {
             self.usage.peak_memory = self.usage.peak_memory.max(reaped.peak_memory);
         }

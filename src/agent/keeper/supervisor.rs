@@ -15,6 +15,7 @@ use super::command::{Command, Defaults, Ports, TaskFault};
 use super::journal::Journal;
 use super::process::Process;
 use super::sys::{self, Spawner};
+use super::traffic::Traffic;
 use super::tree::{self, OwnChildren};
 use crate::agent::logs::{self, LARGEST_WRITE};
 use crate::agent::next_tasks::{Assignment, NextTasks};
@@ -59,6 +60,7 @@ pub struct Supervisor {
     attend_at: Time,
     tick_at: Time,
     ticks: u64,
+    traffic: Traffic,
 }
 
 fn token(key: u64, stream: Stream) -> EventData {
@@ -99,6 +101,7 @@ impl Supervisor {
             attend_at: Time::NEVER,
             tick_at: Time::default(),
             ticks: 0,
+            traffic: Traffic::default(),
         })
     }
 
@@ -357,6 +360,11 @@ impl Supervisor {
             .values_mut()
             .filter(|process| samples_all || process.needs_watching())
             .for_each(|process| process.measure(now));
+        if let Some(moved) = self.traffic.take(now) {
+            let online = Vec::from_iter(self.processes.values_mut().filter(|process| process.is_online()));
+            let part = moved.0 / online.len().max(1) as i64;
+            online.into_iter().for_each(|process| process.note_traffic(part));
+        }
         // With very many processes, measuring takes a bounded part of the keeper's time.
         let took = boot_clock() - now;
         (self.tick_at, self.attend_at) = (now + TICK.max(Span(took.0 * 10)), now);

@@ -84,6 +84,7 @@ pub struct Reaped {
     /// Of the process and the descendants that it waited for.
     pub cpu_time: Span,
     pub peak_memory: Bytes,
+    pub disk: Bytes,
 }
 
 /// A child that has ended, if there is one.
@@ -98,6 +99,8 @@ pub fn reap_any() -> Option<Reaped> {
         status: ExitStatus::from_raw(status),
         cpu_time: span(usage.ru_utime) + span(usage.ru_stime),
         peak_memory: Bytes(usage.ru_maxrss * 1024),
+        // Linux counts bytes, and gives them in blocks of 512 whatever the device.
+        disk: Bytes((usage.ru_inblock + usage.ru_oublock) * 512),
     })
 }
 

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod export;
+mod hardware;
 mod jobs;
 mod logs;
 mod problem;
@@ -45,6 +46,7 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/v1/jobs/{target}/scale", post(jobs::scale))
         .route("/v1/nodes", get(cluster::nodes))
         .route("/v1/nodes/{name}/{action}", post(cluster::act_on_node))
+        .route("/v1/clusters", get(hardware::clusters))
         .route("/v1/queues", get(cluster::queues))
         .route("/v1/schedulers", get(cluster::schedulers))
         .route("/v1/conflicts", get(cluster::conflicts))

@@ -1,0 +1,118 @@
+//! `fuzzy` in virtual time, and the files of `ohm bench cluster`.
+
+use itertools::Itertools;
+use ohm_bench::trace::features::Features;
+
+use crate::harness::*;
+
+const MIXED: &str = include_str!("../../../examples/scenarios/mixed.toml");
+const ONE_SCHEDULER: &str = "scheduler.name=s scheduler.queues=['default']";
+
+/// Short and long jobs of each profile, from six users, that keep 96 CPUs busy.
+fn busy(nodes: &str) -> String {
+    let workload = |(profile, (size, gap, duration))| {
+        format!(
+            "[[workload]]\nuser = '{size}-{profile}'\nprofile = '{profile}'\ngap = {gap}\ntasks = 8\nduration = {duration}\n"
+        )
+    };
+    let kinds = itertools::iproduct!(["cpu", "disk", "network"], [("short", 20, 10), ("long", 150, 200)]);
+    format!("until = 3000\n{nodes}{}", kinds.map(workload).join(""))
+}
+
+#[test]
+fn where_nodes_differ_only_in_size_it_does_exactly_as_fair_does() {
+    let scenario =
+        busy("[[node]]\nname = 'a'\ncount = 4\ncpu = 4\n[[node]]\nname = 'b'\ncount = 2\ncpu = 16\n");
+    let [fair, fuzzy] = ["fair", "fuzzy"].map(|policy| {
+        let attempts = follow(&scenario, &format!("{ONE_SCHEDULER} scheduler.policy={policy}"), None).1;
+        Vec::from_iter(attempts.into_iter().map(|attempt| (attempt.job, attempt.node, attempt.start)))
+    });
+    assert!(fair.len() > 3000 && fair == fuzzy);
+}
+
+#[test]
+fn on_three_kinds_of_node_it_is_quicker_than_fair_with_one_thread_or_several() {
+    let scenario = busy(
+        &MIXED[MIXED.find("[[node]]").unwrap()..]
+            .replace("count = 100", "count = 2")
+            .replace("racks = 15", ""),
+    );
+    for threads in [1, 3] {
+        let [fair, fuzzy] = ["fair", "fuzzy"].map(|policy| {
+            let settings = format!("{ONE_SCHEDULER} scheduler.policy={policy} scheduler.threads={threads}");
+            follow(&scenario, &settings, None).0.mean_flow_s.unwrap()
+        });
+        assert!(fuzzy < 0.85 * fair, "{fuzzy} beside {fair} with {threads}");
+    }
+}
+
+#[test]
+fn a_hidden_profile_governs_run_time_and_is_learnt_from_the_first_run() {
+    let job =
+        |at| format!("[[job]]\nname = 'scan'\nqueue = 'fuzzy'\nat = {at}\nprofile = 'disk'\nduration = 10\n");
+    let scenario = format!("{}{}{}", &MIXED[MIXED.find("[[node]]").unwrap()..], job(0), job(100));
+    let runs = |settings| {
+        let attempts = follow(&scenario, settings, None).1;
+        attempts
+            .iter()
+            .map(|own| format!("{} {}", own.node.split('-').next().unwrap(), own.end.unwrap() - own.start))
+            .join(", ")
+    };
+    assert_eq!(["", "hide_profiles=true"].map(runs), ["disk 11, disk 11", "cpu 17, disk 11"]);
+}
+
+/// Nothing else happens while it waits, which must not be taken for being stuck.
+#[test]
+fn a_long_wait_beside_services_comes_to_its_end() {
+    let scenario = "until = 9000\n[[node]]\nname = 'cpu'\ncpu = 10\nspeed = 2\n[[node]]\nname = 'disk'\ncpu = 10\ndisk_speed = 2\n\
+        [[job]]\nqueue = 'fuzzy'\nprofile = 'disk'\nrestart = 'always'\ncount = 9\n\
+        [[job]]\nqueue = 'fuzzy'\nprofile = 'cpu'\nrestart = 'always'\ncount = 10\n\
+        [[job]]\nname = 'long'\nqueue = 'fuzzy'\nat = 1\nprofile = 'cpu'\nestimate = 1000\nduration = 1000\n";
+    assert!(timeline(scenario).contains(&"long 601-1501".into()), "{:?}", timeline(scenario));
+}
+
+fn features(text: &str) -> Result<(Vec<String>, Vec<f64>), String> {
+    let dir = tempfile::tempdir().unwrap();
+    std::fs::write(dir.path().join("f.csv"), text).unwrap();
+    let table = Features::load(&dir.path().join("f.csv"));
+    let message = |error: anyhow::Error| error.to_string().replace(&format!("{}/", dir.path().display()), "");
+    table.map(|table| (table.names, table.values)).map_err(message)
+}
+
+#[test]
+fn features_are_read_as_people_save_them() {
+    for text in [
+        "cpu,disk\n1,2.5\n3,4\n",
+        "\u{feff}cpu;disk\r\n1;2.5\r\n;\r\n\r\n3;4",
+        "Our nodes, 2026\n\ncpu\tdisk\n1\t2.5\n3\t4\n",
+        "Nodes,,\n\"cpu\",\"disk\",\n\"1\", 2.5 ,\n# a remark\n3,4e0,\n",
+        "# cpu and disk\ncpu  disk\n1  2.5\n3  4\n",
+        ",cpu,disk\n0,1,2.5\n1,3,4\n",
+    ] {
+        assert_eq!(
+            features(text),
+            Ok((vec!["cpu".into(), "disk".into()], vec![1.0, 2.5, 3.0, 4.0])),
+            "{text:?}"
+        );
+    }
+    assert_eq!(features("0,1\n5,6\n").unwrap().1, [5.0, 6.0]);
+}
+
+#[test]
+fn a_faulty_file_of_features_gets_its_place_and_cause() {
+    for (text, message) in [
+        ("\n", "f.csv: is empty"),
+        ("cpu,disk\n", "f.csv:1: is taken for the header, and no row of numbers follows"),
+        ("1,2\n3,4\n", "f.csv:1: has no header line"),
+        ("cpu,disk\n1,2\n3\n", "f.csv:3: has 1 fields where the header at f.csv:1 has 2"),
+        ("cpu,disk\n1,2,3\n", "f.csv:2: has 3 fields where"),
+        ("cpu,disk\n1,\n", "f.csv:2: disk is \"\", where a number is expected"),
+        ("cpu,disk\n1,2\nNaN,2\n", "f.csv:3: cpu is \"NaN\""),
+        ("cpu,disk\n1,2\n#DIV/0!,2\n", "f.csv:3: cpu is \"#DIV/0!\""),
+        ("name,cpu\nn1,4\n", "f.csv:2: name is \"n1\""),
+        ("cpu;disk\n1,5;2,5\n", "f.csv:2: cpu is \"1,5\", where a number with a decimal point"),
+    ] {
+        let fault = features(text).unwrap_err();
+        assert!(fault.starts_with(message), "{fault:?} for {text:?}");
+    }
+}
