@@ -7,6 +7,7 @@ pub mod conflicts;
 pub mod flow;
 pub mod lab;
 pub mod policies;
+pub mod race;
 pub mod report;
 pub mod scenario;
 pub mod service;

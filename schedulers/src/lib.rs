@@ -27,7 +27,7 @@ pub use clustering::Clustering;
 pub use explain::{Explanation, Reason, explain_unplaceable};
 pub use forecast::{ExpectedStart, Outlook, forecast};
 pub use line::{Line, LineId, Position, Wait};
-pub use locality::Distance;
+pub use locality::{Distance, Patience};
 pub use policy::{Habits, Policy, PolicyName};
 pub use rank::{Candidate, Rank, Ranked, Ranking};
 pub use round::{Holding, Round, RoundLimit};

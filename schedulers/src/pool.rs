@@ -14,6 +14,8 @@ use crate::{Explanation, Incidents, Scheduler, Seating, Update};
 
 /// An idle thread catches up now and then. If it fell off the log, it would need a copy made with the cell locked.
 const CHANGES_SLEPT_THROUGH: u64 = 4096;
+/// A round that has taken longer is not about to end.
+const QUICK_ROUND: Span = Span(5_000);
 const LONGEST_SPIN: Duration = Duration::from_micros(100);
 
 /// The wall clock at the start, and a steady clock from there, so that a step in the wall clock moves nothing.
@@ -78,6 +80,8 @@ struct Mailbox {
     fetched: Version,
     /// While it sleeps, whether freed room should wake it.
     sleeps: Option<bool>,
+    /// When it was last woken, or fetched.
+    stirred: Time,
 }
 
 struct Guarded {
@@ -93,7 +97,8 @@ impl Guarded {
 
     fn fetch(&mut self, mailbox: usize, scheduler: &Scheduler) -> Update {
         let update = scheduler.fetch(&self.cell);
-        self.mailbox(mailbox).fetched = self.cell.state().version();
+        let (version, now, mailbox) = (self.cell.state().version(), self.cell.now(), self.mailbox(mailbox));
+        (mailbox.fetched, mailbox.stirred) = (version, now);
         let oldest = self.mailboxes.iter().flatten().map(|mailbox| mailbox.fetched).min();
         self.cell.drop_changes_before(oldest.unwrap_or_default());
         update
@@ -128,9 +133,11 @@ impl SharedCell {
         })
     }
 
-    /// Whether some thread is awake, and so may be about to commit.
+    /// Whether some thread has just begun a round, and so may be about to commit.
     pub fn is_deciding(&self) -> bool {
-        self.locked(|guarded| guarded.mailboxes.iter().flatten().any(|mailbox| mailbox.sleeps.is_none()))
+        let now = self.clock.now();
+        let is_near = |mailbox: &Mailbox| mailbox.sleeps.is_none() && now - mailbox.stirred < QUICK_ROUND;
+        self.locked(|guarded| guarded.mailboxes.iter().flatten().any(is_near))
     }
 
     fn locked<R>(&self, section: impl FnOnce(&mut Guarded) -> R) -> R {
@@ -168,6 +175,7 @@ impl SharedCell {
                 .take_if(|waits| is_far_behind || news.concerns(mailbox.scheduler, *waits))
                 .is_some()
             {
+                mailbox.stirred = guarded.cell.now();
                 _ = mailbox.calls.send(Call::Wake);
             }
         }
@@ -204,6 +212,7 @@ impl Worker {
                 news: News::default(),
                 fetched: guarded.cell.state().version(),
                 sleeps: None,
+                stirred: guarded.cell.now(),
             }));
             (scheduler, guarded.mailboxes.len() - 1)
         });

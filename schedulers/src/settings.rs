@@ -25,6 +25,9 @@ pub struct SchedulerSpec {
     pub backfill: Backfill,
     #[serde(default = "yes")]
     pub delay_scheduling: bool,
+    /// How many steps a policy's solver may take in one round.
+    #[serde(default = "work_budget")]
+    pub work_budget: u64,
     #[serde(default)]
     pub detection: Detection,
     #[serde(default)]
@@ -44,6 +47,10 @@ fn one() -> u16 {
     1
 }
 
+fn work_budget() -> u64 {
+    200_000_000
+}
+
 fn yes() -> bool {
     true
 }
@@ -59,6 +66,7 @@ impl SchedulerSpec {
             placement: None,
             backfill: Backfill::default(),
             delay_scheduling: yes(),
+            work_budget: work_budget(),
             detection: Detection::default(),
             commit: CommitMode::default(),
             avoid_conflicts: yes(),

@@ -51,14 +51,14 @@ struct PerScheduler {
     /// In the order of [`TransactionResult`].
     transactions: Vec<IntCounter>,
     /// In the order of [`INCIDENTS`].
-    incidents: [IntCounter; 4],
+    incidents: [IntCounter; INCIDENTS.len()],
     busy: Counter,
     waits: Histogram,
     longest_wait: Mutex<Span>,
     think: Mutex<ThinkMeter>,
 }
 
-const INCIDENTS: [&str; 4] = ["panic", "disagreement", "missed_wakeup", "resync"];
+const INCIDENTS: [&str; 5] = ["panic", "disagreement", "missed_wakeup", "resync", "budget_spent"];
 
 /// What a transaction on the database adds to the counters, once it is committed.
 #[derive(Default)]
@@ -225,11 +225,11 @@ impl Metrics {
 
     pub fn count_round(&self, round: &RoundReport<'_>) {
         let Some(scheduler) = self.scheduler(round.seating.id.scheduler) else { return };
-        let Incidents { panics, disagreements, swept, resyncs } = round.incidents;
+        let Incidents { panics, disagreements, swept, resyncs, budgets_spent } = round.incidents;
         scheduler
             .incidents
             .iter()
-            .zip([panics, disagreements, swept, resyncs])
+            .zip([panics, disagreements, swept, resyncs, budgets_spent])
             .for_each(|(counter, count)| counter.inc_by(count));
         scheduler.busy.inc_by(round.busy.as_secs_f64());
         scheduler.think.lock().record(round);

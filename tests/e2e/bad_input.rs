@@ -63,7 +63,7 @@ fn job_files() {
     c.fails(
         "submit two.toml",
         2,
-        "job \"b\", queue: there is no queue \"fiffo\" (queues: capacity, default, fair, fifo, fuzzy, weighted); did you mean `fifo`?",
+        "job \"b\", queue: there is no queue \"fiffo\" (queues: capacity, default, fair, fifo, flow, fuzzy, weighted); did you mean `fifo`?",
     );
     assert_eq!((c.json("jobs"), c.submit("-- true")), (json!([]), 1));
 }
@@ -121,7 +121,7 @@ fn configurations() {
     for (text, message) in [
         (
             format!("{scheduler}policy = 'fare'"),
-            "c.toml:4:10, scheduler[0].policy: there is no policy \"fare\" (policies: fifo, fair, capacity, weighted, fuzzy); did you mean `fair`?",
+            "c.toml:4:10, scheduler[0].policy: there is no policy \"fare\" (policies: fifo, fair, capacity, weighted, fuzzy, flow); did you mean `fair`?",
         ),
         (
             format!("{scheduler}policy = 'fair'\nthreads = 0"),

@@ -57,7 +57,7 @@ fn scenarios_and_sweeps_stand_side_by_side() {
         [r#""s.toml" "1" 5 20.0"#, r#""s.toml" "2" 6 10.0"#, r#""t.yaml" "2" 6 30.0"#]
     );
     assert_eq!(cluster.ok(line), cluster.ok(line));
-    assert_eq!(cluster.ok(&format!("{line} --csv")).lines().count(), 1 + 8 * 5);
+    assert_eq!(cluster.ok(&format!("{line} --csv")).lines().count(), 1 + 8 * 6);
 }
 
 #[test]

@@ -9,6 +9,7 @@ use serde::Serialize;
 use super::workloads::Workload;
 use crate::backlog::{Measured, Size};
 use crate::lab::{self, Outcome, Run};
+use crate::race;
 use crate::report::{self, Chart, Series, Table, Unit};
 use crate::sim::RunResult;
 
@@ -19,6 +20,7 @@ type LeftOut = BTreeMap<&'static str, &'static [&'static str]>;
 pub struct Findings {
     pub(super) studies: Vec<(&'static Workload, Vec<Outcome>)>,
     pub(super) speeds: Vec<Measured>,
+    pub(super) race: Option<race::Measured>,
     pub(super) left_out: LeftOut,
 }
 
@@ -27,13 +29,14 @@ pub struct Findings {
 struct Document<'a> {
     simulated: BTreeMap<&'static str, Vec<Run<'a>>>,
     measured: &'a [Measured],
+    race: Option<&'a race::Measured>,
     left_out: &'a LeftOut,
 }
 
 /// With 1 if more is better, -1 if less is, and 0 if neither.
 type Column = (&'static str, Unit, f64, fn(&RunResult) -> Option<f64>);
 
-const COLUMNS: [Column; 9] = [
+const COLUMNS: [Column; 10] = [
     (">Mean flow", Unit::Seconds, -1.0, |run| run.mean_flow_s),
     (">Slowdown", Unit::Number, -1.0, |run| run.mean_bounded_slowdown),
     (">Fairness", Unit::Number, 1.0, |run| run.fairness),
@@ -41,6 +44,7 @@ const COLUMNS: [Column; 9] = [
         run.queues.iter().map(|queue| queue.wait_max_s).reduce(f64::max)
     }),
     (">Local", Unit::Percent, 1.0, |run| run.local_input_fraction),
+    (">Read remotely", Unit::Bytes, -1.0, |run| run.remote_input_bytes),
     (">Deadlines met", Unit::Percent, 1.0, |run| run.late_fraction().map(|late| 1.0 - late)),
     (">CPU", Unit::Percent, 0.0, |run| Some(run.cpu_utilization)),
     (">Makespan", Unit::Seconds, -1.0, |run| Some(run.makespan_s)),
@@ -76,14 +80,14 @@ impl Findings {
     pub fn document(&self) -> impl Serialize {
         let simulated =
             self.studies.iter().map(|(workload, outcomes)| (workload.name, lab::runs(outcomes))).collect();
-        Document { simulated, measured: &self.speeds, left_out: &self.left_out }
+        Document { simulated, measured: &self.speeds, race: self.race.as_ref(), left_out: &self.left_out }
     }
 
     pub fn tables(&self) -> Vec<(String, Table)> {
         let study = |(workload, outcomes): &(&Workload, Vec<_>)| {
             (format!("{} ({})", workload.name, seeds(outcomes)), study_table(outcomes))
         };
-        self.studies.iter().map(study).chain(self.speed_table()).collect()
+        self.studies.iter().map(study).chain(self.speed_table()).chain(self.race_table()).collect()
     }
 
     pub fn notes(&self) -> Vec<String> {
@@ -122,6 +126,26 @@ impl Findings {
         Some((title, Table::new(headings, self.speeds.iter().map(row))))
     }
 
+    fn race_table(&self) -> Option<(String, Table)> {
+        let race = self.race.as_ref()?;
+        let [nodes, tasks] = [race.nodes, race.tasks].map(|count| Unit::Count.show(count as f64));
+        let [planned, placed] = [race.planned_s, race.placed_s].map(|time| Unit::Seconds.show(time));
+        let rows = [
+            ("A job of another policy, before".into(), race.quiet),
+            (format!("While flow plans, for {planned}"), race.planning),
+            (format!("While it places, until {placed}"), race.placing),
+            ("Flow itself, at 110% load, once 1% of tasks are replaced".into(), race.warm),
+        ];
+        let row = |(name, waits): (String, race::Waits)| {
+            let times = [waits.median_s, waits.p99_s, waits.longest_s].map(|time| Unit::Seconds.show(time));
+            [name, Unit::Count.show(waits.count as f64)].into_iter().chain(times).collect()
+        };
+        let title = format!(
+            "Time to placement with all policies racing, as flow gets {tasks} tasks on {nodes} nodes (measured in memory)"
+        );
+        Some((title, Table::new(["Of", ">Samples", ">Median", ">p99", ">Longest"], rows.map(row))))
+    }
+
     pub fn report(&self) -> String {
         let waits = |outcomes: &[Outcome], at: usize, title: &str| {
             let series = outcomes.iter().filter_map(|outcome| {
@@ -147,6 +171,11 @@ impl Findings {
             @if let Some((title, table)) = self.speed_table() {
                 h2 { "speed " span.tag.measured { "measured" } }
                 p { (title) ". One thread runs the rounds, and also ends the tasks and submits the jobs." }
+                (table)
+            }
+            @if let Some((title, table)) = self.race_table() {
+                h2 { "race " span.tag.measured { "measured" } }
+                p { (title) "." }
                 (table)
             }
         };

@@ -15,11 +15,14 @@ pub use self::findings::Findings;
 use self::workloads::{BY_ARCHITECTURE, BY_POLICY, Workload};
 use crate::backlog::{self, Size};
 use crate::lab::{self, Case, Label};
+use crate::race;
 use crate::scenario::{Setting, with_settings};
 use crate::sim::Plan;
 use crate::trace::Trace;
 
 const SPEED: &str = "speed";
+const RACE: &str = "race";
+const RACING_NODES: usize = 12_500;
 /// The most tasks in a job, and how many tasks end between two rounds.
 const PACES: [(u32, usize); 3] = [(19, 256), (1, 256), (19, 1)];
 const ONE_SCHEDULER: &str = "scheduler.name=all scheduler.queues=['default'] trace.queues=['default']";
@@ -30,7 +33,7 @@ pub struct Settings {
     /// The names of workloads, or their beginnings; none is all.
     pub only: Vec<String>,
     pub seeds: u64,
-    /// Multiplies the queues, nodes and jobs of the test of speed.
+    /// Multiplies the queues, nodes and jobs of the test of speed, and the nodes of the race.
     pub scale: u32,
     pub duration: Duration,
 }
@@ -77,10 +80,12 @@ impl Settings {
         let present = self.workloads().filter(|(_, paths)| paths.is_some());
         present.map(|(own, _)| variants(own).len() as u64 * self.seeds_of(own)).sum::<u64>()
             + self.timings().count() as u64
+            + u64::from(self.wants(RACE))
     }
 
     fn check(&self) -> Result<()> {
-        let names = || BY_POLICY.iter().chain(&BY_ARCHITECTURE).map(|workload| workload.name).chain([SPEED]);
+        let names =
+            || BY_POLICY.iter().chain(&BY_ARCHITECTURE).map(|workload| workload.name).chain([SPEED, RACE]);
         for start in &self.only {
             let is_known = names().any(|name| name.starts_with(&start.to_lowercase()));
             require!(
@@ -106,6 +111,10 @@ pub fn run(settings: &Settings, advance: &(dyn Fn(f64) + Sync)) -> Result<Findin
     // First, while the machine is quiet.
     let mut findings =
         Findings { speeds: settings.timings().map(time).try_collect()?, ..Findings::default() };
+    if settings.wants(RACE) {
+        findings.race = Some(race::run(RACING_NODES * settings.scale as usize)?);
+        advance(1.0);
+    }
     for (workload, paths) in settings.workloads() {
         let Some(paths) = paths else {
             findings.left_out.insert(workload.name, workload.files);

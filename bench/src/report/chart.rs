@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 use maud::{Markup, Render, html};
-use ohm_cellstate::Span;
+use ohm_cellstate::{Bytes, Span};
 
 use crate::lab::Spread;
 
@@ -26,6 +26,7 @@ pub(crate) enum Unit {
     Count,
     Percent,
     Seconds,
+    Bytes,
 }
 
 impl Unit {
@@ -41,6 +42,7 @@ impl Unit {
                 digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).join(",")
             }
             Self::Percent => trimmed(format!("{:.1}", 100.0 * value)) + "%",
+            Self::Bytes => Bytes(value as i64).to_string(),
             Self::Seconds if value == 0.0 => "0".into(),
             Self::Seconds if (1.0..60.0).contains(&value) => Self::Number.show(value) + "s",
             Self::Seconds => Span::from_secs_f64(value).to_string(),

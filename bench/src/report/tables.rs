@@ -83,7 +83,7 @@ pub fn tables(outcomes: &[Outcome]) -> Vec<(&'static str, Table)> {
 type Column<T> = (&'static str, Unit, fn(&T) -> Option<f64>);
 
 fn work(outcomes: &[Outcome]) -> Table {
-    let columns: [Column<RunResult>; 14] = [
+    let columns: [Column<RunResult>; 15] = [
         (">Jobs", Unit::Count, |run| Some(run.jobs as f64)),
         (">Tasks", Unit::Count, |run| Some(run.tasks as f64)),
         (">Succeeded", Unit::Count, |run| Some(run.jobs_succeeded as f64)),
@@ -98,6 +98,7 @@ fn work(outcomes: &[Outcome]) -> Table {
         (">GPU", Unit::Percent, |run| run.gpu_utilization),
         (">Late", Unit::Percent, RunResult::late_fraction),
         (">Local", Unit::Percent, |run| run.local_input_fraction),
+        (">Read remotely", Unit::Bytes, |run| run.remote_input_bytes),
     ];
     labelled(outcomes, &columns.map(|column| column.0), |outcome| {
         vec![columns.iter().map(|(_, unit, figure)| unit.or_dash(outcome.mean(figure))).collect()]
@@ -111,11 +112,14 @@ pub(super) fn working_schedulers(outcome: &Outcome) -> impl Iterator<Item = (usi
 }
 
 fn schedulers(outcomes: &[Outcome]) -> Table {
-    let columns: [Column<SchedulerResult>; 7] = [
+    let columns: [Column<SchedulerResult>; 8] = [
         (">Threads", Unit::Count, |scheduler| Some(scheduler.threads.into())),
         (">Transactions", Unit::Count, |scheduler| Some(scheduler.transactions as f64)),
         (">Conflict fraction", Unit::Number, |scheduler| Some(scheduler.conflict_fraction)),
         (">Contended", Unit::Number, |scheduler| Some(scheduler.contended_fraction)),
+        (">Budgets spent", Unit::Count, |scheduler| {
+            Some(scheduler.budgets_spent as f64).filter(|count| *count > 0.0)
+        }),
         (">Busyness", Unit::Percent, |scheduler| Some(scheduler.busyness)),
         (">Decision wait", Unit::Seconds, |scheduler| Some(scheduler.mean_decision_wait_s)),
         (">Start wait", Unit::Seconds, |scheduler| Some(scheduler.mean_start_wait_s)),

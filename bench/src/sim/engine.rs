@@ -217,6 +217,7 @@ impl<'a> Engine<'a> {
         self.tally.note_commit(&proposal, &receipt, &self.jobs);
         self.publish()?;
         self.threads[thread].hear(&proposal, &receipt, &self.cell);
+        self.tally.note_incidents(proposal.by.scheduler, self.threads[thread].scheduler.take_incidents());
         Ok(())
     }
 

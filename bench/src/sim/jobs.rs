@@ -205,7 +205,7 @@ impl<'a> Jobs<'a> {
 fn read_time(input: &Input, node: NodeId, cell: &Cell, machines: &Machines, tally: &mut Tally) -> Span {
     let copies = || input.nodes.iter().filter_map(|name| cell.find_node(name));
     let is_local = copies().any(|copy| copy == node);
-    tally.note_read(is_local);
+    tally.note_read(input.size, is_local);
     match copies().any(|copy| machines.rack(copy) == machines.rack(node)) {
         _ if is_local => Span::ZERO,
         true => Input::transfer_time(input.size, Bytes(0)),

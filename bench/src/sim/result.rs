@@ -32,6 +32,8 @@ pub struct RunResult {
     pub deadlines_missed: u64,
     /// Of the tasks with listed input, those that ran on a node that has it.
     pub local_input_fraction: Option<f64>,
+    /// What the rest of those tasks read from other nodes.
+    pub remote_input_bytes: Option<f64>,
     pub queues: Vec<QueueResult>,
     pub schedulers: Vec<SchedulerResult>,
     /// The most frequent first.
@@ -88,6 +90,8 @@ pub struct SchedulerResult {
     pub transactions: u64,
     pub conflicts: u64,
     pub fallbacks: u64,
+    /// Solves that ran out of their work budget.
+    pub budgets_spent: u64,
     pub conflict_fraction: f64,
     pub contended_fraction: f64,
     /// The part of the time that each of its threads spent thinking.

@@ -7,9 +7,9 @@ use hdrhistogram::Histogram;
 use hdrhistogram::iterators::IterationValue;
 use itertools::Itertools;
 use ohm_cellstate::{
-    NodeId, Proposal, QueueId, Receipt, RefusalKind, SchedulerId, Span, State, Time, TransactionResult,
+    Bytes, NodeId, Proposal, QueueId, Receipt, RefusalKind, SchedulerId, Span, State, Time, TransactionResult,
 };
-use ohm_schedulers::SchedulerSpec;
+use ohm_schedulers::{Incidents, SchedulerSpec};
 
 use super::jobs::{Jobs, LiveJob};
 use super::usage::{Level, Usage};
@@ -42,6 +42,7 @@ struct BySchedulers {
     transactions: u64,
     conflicts: u64,
     fallbacks: u64,
+    budgets_spent: u64,
     busy: Span,
     decision_wait: Mean,
     start_wait: Mean,
@@ -77,6 +78,8 @@ pub(super) struct Tally {
     /// Of 1 ÷ slowdown, and of its square.
     pace: [Mean; 2],
     local_reads: Mean,
+    /// The bytes that each of those tasks fetched from another node.
+    remote_reads: Mean,
     schedulers: Vec<BySchedulers>,
     queues: Vec<Option<ByQueue>>,
     losses: BTreeMap<(SchedulerId, Option<SchedulerId>, RefusalKind), Losses>,
@@ -101,6 +104,7 @@ impl Tally {
             slowdown: Mean::default(),
             pace: Default::default(),
             local_reads: Mean::default(),
+            remote_reads: Mean::default(),
             schedulers: vec![BySchedulers::default(); plan.think_times.len()],
             queues: (0..plan.layout.queue_slots()).map(|_| None).collect(),
             losses: BTreeMap::new(),
@@ -164,8 +168,9 @@ impl Tally {
         *mean = Mean { sum: mean.sum + total_s, count: mean.count + tasks };
     }
 
-    pub fn note_read(&mut self, is_local: bool) {
+    pub fn note_read(&mut self, size: Bytes, is_local: bool) {
         self.local_reads.add(is_local.into());
+        self.remote_reads.add(if is_local { 0.0 } else { size.0 as f64 });
     }
 
     pub fn note_finish(&mut self, job: &LiveJob, now: Time) {
@@ -188,6 +193,10 @@ impl Tally {
             self.deadlines += 1;
             self.deadlines_missed += u64::from(!may_succeed || now > job.submitted + deadline);
         }
+    }
+
+    pub fn note_incidents(&mut self, scheduler: SchedulerId, incidents: Incidents) {
+        self.schedulers[scheduler.index()].budgets_spent += incidents.budgets_spent;
     }
 
     /// Before the jobs hear of the commit's changes.
@@ -261,6 +270,7 @@ impl Tally {
             deadlines: self.deadlines,
             deadlines_missed: self.deadlines_missed,
             local_input_fraction: self.local_reads.value(),
+            remote_input_bytes: self.remote_reads.value().map(|_| self.remote_reads.sum),
             queues: self.queue_results(plan),
             schedulers: schedulers
                 .map(|(at, (spec, placements))| self.scheduler_result(plan, at, spec, placements, end))
@@ -315,8 +325,16 @@ impl Tally {
         placements: u64,
         end: Time,
     ) -> SchedulerResult {
-        let BySchedulers { transactions, conflicts, fallbacks, busy, decision_wait, start_wait, task_wait } =
-            self.schedulers[at];
+        let BySchedulers {
+            transactions,
+            conflicts,
+            fallbacks,
+            budgets_spent,
+            busy,
+            decision_wait,
+            start_wait,
+            task_wait,
+        } = self.schedulers[at];
         let ((think, think_source), threads) =
             (plan.think_times[at], if plan.is_monolithic() { 1 } else { spec.threads });
         SchedulerResult {
@@ -330,6 +348,7 @@ impl Tally {
             transactions,
             conflicts,
             fallbacks,
+            budgets_spent,
             conflict_fraction: conflict_fraction(conflicts, transactions),
             contended_fraction: conflict_fraction(conflicts + fallbacks, transactions),
             busyness: busy.as_secs_f64() / f64::from(threads) / seconds(end.max(Time(1))),

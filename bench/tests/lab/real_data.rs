@@ -216,3 +216,16 @@ fn on_locality_fair_runs_nearly_all_maps_by_their_input() {
     let result = under_policy(include_str!("../../../examples/scenarios/locality.toml"), &trace, "fair");
     assert!(result.local_input_fraction >= Some(0.95), "{:?}", result.local_input_fraction);
 }
+
+#[test]
+#[ignore = "needs the traces under OHM_TEST_DATA"]
+fn on_locality_flow_reads_under_half_as_much_remotely_as_fair_and_is_no_slower_or_less_fair() {
+    let trace = trace(&["swim/FB-2009_samples_24_times_1hr_0.tsv"]);
+    let [fair, flow] = ["fair", "flow"].map(|policy| {
+        under_policy(include_str!("../../../examples/scenarios/locality.toml"), &trace, policy)
+    });
+    let figures =
+        |run: &ohm_bench::sim::RunResult| (run.remote_input_bytes.unwrap(), run.mean_flow_s, run.fairness);
+    let (fair, flow) = (figures(&fair), figures(&flow));
+    assert!(2.0 * flow.0 <= fair.0 && flow.1 <= fair.1 && flow.2 >= fair.2, "{flow:?} beside {fair:?}");
+}

@@ -84,3 +84,10 @@ fn the_test_of_speed_keeps_its_cell_full_under_every_policy() {
         );
     }
 }
+
+#[test]
+fn the_race_places_the_whole_batch_and_every_probe() {
+    let race = ohm_bench::race::run(200).unwrap();
+    assert_eq!((race.tasks, race.quiet.count, race.warm.count), (2160, 2000, 20));
+    assert!(0.0 < race.planned_s && race.planned_s <= race.placed_s && race.placed_s < 100.0, "{race:?}");
+}

@@ -292,6 +292,13 @@ impl Room {
         }
     }
 
+    /// How many such tasks have room on the node, if it admits one. A hold or a rule may yet refuse the later ones.
+    pub fn slots(&self, ask: &Ask, node: NodeId) -> u32 {
+        let Shape { demand, max_per_node, .. } = self.shape(ask.shape);
+        let allowed = || max_per_node.map_or(u32::MAX, |max| max - self.count(ask.shape, node));
+        self.admit(ask, node).map_or(0, |_| self.usable(node, demand).holds(demand).min(allowed()))
+    }
+
     #[inline(never)]
     fn admits_among_others(&self, ask: &Ask, node: NodeId) -> Option<Charge> {
         self.admits(ask, node).ok()

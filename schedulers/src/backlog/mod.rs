@@ -76,6 +76,8 @@ pub(crate) struct Backlog {
     demands: [BTreeMap<i64, usize>; 3],
     /// By shape, and then by time limit.
     by_shape: BTreeSet<(ShapeId, Span, LineId)>,
+    /// How many lines would rather be near their input.
+    particular_lines: usize,
     jobs: FxHashMap<JobId, Waiting>,
     stale: Vec<JobId>,
     reviews: BTreeSet<(Time, JobId)>,
@@ -199,6 +201,10 @@ impl Backlog {
 
     pub fn by_shape(&self) -> &BTreeSet<(ShapeId, Span, LineId)> {
         &self.by_shape
+    }
+
+    pub fn has_preferences(&self) -> bool {
+        self.particular_lines > 0
     }
 
     pub fn line_count(&self) -> usize {

@@ -7,7 +7,7 @@ use ohm_cellstate::{Amounts, Job, JobId, StageIndex, State, Time};
 
 use super::{Backlog, Entry, Waiting, set_review};
 use crate::line::{Kind, Likeness};
-use crate::locality::{has_preference, listed_input};
+use crate::locality::has_preference;
 use crate::round::UserLines;
 use crate::{Candidate, Line, LineId, Position, Ranked};
 
@@ -149,7 +149,7 @@ impl Backlog {
         let id = position.stage;
         let (ready, is_held) = (job.ready_tasks(id.stage), state.room().hold(id).is_some());
         let kind = match job.gang {
-            false if self.habits.waits_for_input && listed_input(job.stage(id.stage)).is_some() => {
+            false if self.habits.waits_for_input && self.habits.patience.applies_to(job, id.stage) => {
                 Kind::Alone(id)
             }
             false if self.waits_for_hardware(state, job, id.stage).is_some() => Kind::Alone(id),
@@ -189,6 +189,7 @@ impl Backlog {
             self.by_queue[line.queue().index()].insert(line.account());
         }
         self.by_likeness.insert(line.likeness, id);
+        self.particular_lines += usize::from(line.likeness.has_preference);
         self.by_shape.insert((line.shape(), line.longest_run(), id));
         self.demands
             .iter_mut()
@@ -222,6 +223,7 @@ impl Backlog {
         }
         let Some(line) = self.lines[id.0 as usize].take_if(|line| line.members == 0) else { return };
         self.by_likeness.remove(&line.likeness);
+        self.particular_lines -= usize::from(line.likeness.has_preference);
         self.vacant.push(id);
         self.by_shape.remove(&(line.shape(), line.longest_run(), id));
         for (amounts, amount) in self.demands.iter_mut().zip(line.demand) {

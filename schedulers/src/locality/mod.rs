@@ -1,25 +1,39 @@
 //! Placing tasks near their input.
 
 mod delay;
+mod routes;
 mod sites;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use ohm_cellstate::{
-    Change, Charge, Fate, Input, Job, NodeId, Room, Stage, StageId, StageIndex, State, TaskId, TaskIndex,
-    Time,
+    Bytes, Change, Charge, Fate, Input, Job, NodeId, Room, Span, Stage, StageId, StageIndex, State, TaskId,
+    TaskIndex, Time,
 };
 use rustc_hash::FxHashSet;
 
 use self::delay::Holdout;
-use self::sites::{Map, Sites, has_inputs_of_their_own};
+pub use self::delay::Patience;
+pub(crate) use self::routes::Site;
+pub(crate) use self::sites::has_inputs_of_their_own;
+use self::sites::{Map, Sites};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Distance {
     Node,
     Rack,
     Anywhere,
+}
+
+impl Distance {
+    fn read(self, input: &Input) -> Span {
+        match self {
+            Self::Node => Span::ZERO,
+            Self::Rack => Input::transfer_time(input.size, Bytes(0)),
+            Self::Anywhere => Input::transfer_time(Bytes(0), input.size),
+        }
+    }
 }
 
 /// The first input of a stage that says where its data lies.
@@ -43,7 +57,10 @@ pub(crate) struct Spot {
 
 #[derive(Debug, Default)]
 pub(crate) struct Locality {
+    patience: Patience,
     map: Option<Map>,
+    /// Raised whenever the map is outdated.
+    map_epoch: u64,
     sites: BTreeMap<StageId, Sites>,
     waits: BTreeMap<StageId, Holdout>,
     /// Counts those in or after which room was handed out.
@@ -56,6 +73,20 @@ pub(crate) struct Locality {
 }
 
 impl Locality {
+    pub fn new(patience: Patience) -> Self {
+        Self { patience, ..Self::default() }
+    }
+
+    /// Routes that were given under another are outdated.
+    pub fn map_epoch(&self) -> u64 {
+        self.map_epoch
+    }
+
+    /// Whether this round has drafted it.
+    pub fn is_taken(&self, task: TaskId) -> bool {
+        self.taken.contains(&task)
+    }
+
     /// `state` is from before the changes.
     #[inline]
     pub fn observe(&mut self, run: &[Change], state: &State) {
@@ -72,6 +103,7 @@ impl Locality {
                 let is_known = self.map.as_ref().is_some_and(|map| map.ids.get(&spec.name) == Some(node));
                 if !is_known || state.room().node(*node).spec.rack != spec.rack {
                     (self.map, self.sites) = Default::default();
+                    self.map_epoch += 1;
                 }
             }
             Change::BackoffEnded(task) => _ = self.taken.insert(*task),
@@ -113,8 +145,12 @@ impl Locality {
         let (id, stage) = (StageId { job: job.id, stage: index }, job.stage(index));
         let map = self.map.get_or_insert_with(|| Map::of(room));
         let sites = self.sites.entry(id).or_insert_with(|| Sites::of(job, index, map));
-        if let Some(charge) = sites.preferred.iter().find_map(|node| admit(*node)) {
-            return Some(Spot { charge, task: None, distance: Distance::Node });
+        let by_output = sites.output.iter().find_map(|(site, _)| {
+            let charge = map.admit_at(*site, room, &stage.spec.shape.demand, &admit)?;
+            Some(Spot { charge, task: None, distance: site.distance() })
+        });
+        if !sites.output.is_empty() {
+            return by_output;
         }
         let is_gone =
             |task: &mut TaskIndex| !stage.waiting.contains(*task) || self.taken.contains(&id.task(*task));

@@ -1,20 +1,17 @@
 //! Where the input of a stage's waiting tasks lies, indexed so that it can be laid over the nodes with room.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use ohm_cellstate::{
-    Amounts, BLOCK, Bytes, Input, Job, Name, NodeId, Room, Stage, StageIndex, TaskIndex, nodes_in,
+    Amounts, BLOCK, Charge, Input, Job, Name, NodeId, Room, Span, Stage, StageIndex, TaskIndex, nodes_in,
 };
 use rustc_hash::FxHashMap;
 
-use super::{Distance, listed_input};
-
-/// Of the nodes that have its parents' output, a stage prefers this many.
-const OUTPUT_NODES: usize = 64;
+use super::routes::to_output;
+use super::{Distance, Site, listed_input};
 
 /// A node or a rack.
-pub(super) type Place = u32;
+pub(crate) type Place = u32;
 
 /// Nodes, as a mask for each block that has any.
 #[derive(Clone, Debug, Default)]
@@ -58,10 +55,10 @@ impl NodeSet {
 
 /// Nodes that name no rack are all in one.
 #[derive(Debug)]
-pub(super) struct Map {
-    pub ids: FxHashMap<Name, NodeId>,
-    pub rack_of: Vec<Place>,
-    pub racks: Vec<NodeSet>,
+pub(crate) struct Map {
+    pub(super) ids: FxHashMap<Name, NodeId>,
+    pub(super) rack_of: Vec<Place>,
+    pub(super) racks: Vec<NodeSet>,
 }
 
 impl Map {
@@ -83,6 +80,31 @@ impl Map {
         input.nodes.iter().filter_map(|name| self.ids.get(name).copied())
     }
 
+    /// Of all nodes.
+    pub(super) fn part(&self, nodes: usize) -> f64 {
+        nodes as f64 / self.ids.len().max(1) as f64
+    }
+
+    /// The nodes of a rack that have the amounts free.
+    pub(crate) fn fitting(&self, rack: Place, room: &Room, demand: &Amounts) -> impl Iterator<Item = NodeId> {
+        self.racks[rack as usize].fitting(room, demand, NodeId(u32::MAX))
+    }
+
+    /// Room on a node or in a rack. Anywhere is for the chooser.
+    pub(crate) fn admit_at(
+        &self,
+        site: Site,
+        room: &Room,
+        demand: &Amounts,
+        admit: impl Fn(NodeId) -> Option<Charge>,
+    ) -> Option<Charge> {
+        match site {
+            Site::Node(node) => admit(node),
+            Site::Rack(rack) => self.fitting(rack, room, demand).find_map(admit),
+            Site::Anywhere => None,
+        }
+    }
+
     pub(super) fn place(&self, node: NodeId, distance: Distance) -> Place {
         if distance == Distance::Node { node.0 } else { self.rack_of[node.index()] }
     }
@@ -99,7 +121,7 @@ pub(super) struct Reach {
 #[derive(Debug, Default)]
 pub(super) struct Sites {
     /// For the output of parents, the best first.
-    pub preferred: Vec<NodeId>,
+    pub output: Vec<(Site, Span)>,
     /// On the node, and in the rack.
     pub reaches: [Reach; 2],
     /// So that its tasks spread over the nodes with their input, and leave others' input within reach.
@@ -116,12 +138,10 @@ impl Sites {
                 .for_each(|task| sites.add_task(own, task, map));
             return sites;
         }
-        let mut nodes = Vec::from_iter(listed_input(own).into_iter().flat_map(|input| map.copies(input)));
-        if listed_input(own).is_none() {
-            sites.preferred = by_output(job, stage, map);
-            nodes.extend(sites.preferred.first());
-        }
-        for node in nodes {
+        let Some(input) = listed_input(own) else {
+            return Self { output: to_output(job, stage, map), ..sites };
+        };
+        for node in map.copies(input) {
             sites.reaches[0].nodes.insert(node);
             sites.reaches[1].nodes.insert_all(&map.racks[map.rack_of[node.index()] as usize]);
         }
@@ -143,23 +163,6 @@ impl Sites {
     }
 }
 
-/// The nodes with output of a stage's parents, by how little time it would take to fetch the rest to them.
-fn by_output(job: &Job, stage: StageIndex, map: &Map) -> Vec<NodeId> {
-    let (mut on_node, mut in_rack) = (BTreeMap::<NodeId, i64>::new(), FxHashMap::<Place, i64>::default());
-    for (node, tasks) in job.parents_output(stage) {
-        *on_node.entry(node).or_default() += i64::from(tasks) << 20;
-        *in_rack.entry(map.rack_of[node.index()]).or_default() += i64::from(tasks) << 20;
-    }
-    let saved = |node: &NodeId| {
-        let (here, near) = (on_node[node], in_rack[&map.rack_of[node.index()]]);
-        Input::transfer_time(Bytes(here - near), Bytes(near))
-    };
-    let mut nodes = Vec::from_iter(on_node.keys().copied());
-    nodes.sort_by_cached_key(|node| Reverse(saved(node)));
-    nodes.truncate(OUTPUT_NODES);
-    nodes
-}
-
-pub(super) fn has_inputs_of_their_own(stage: &Stage) -> bool {
+pub(crate) fn has_inputs_of_their_own(stage: &Stage) -> bool {
     stage.spec.inputs.as_ref().is_some_and(|inputs| inputs.len() > 1)
 }

@@ -3,6 +3,7 @@
 mod capacity;
 mod fair;
 mod fifo;
+mod flow;
 mod fuzzy;
 mod weighted;
 
@@ -12,7 +13,7 @@ use std::str::FromStr;
 use ohm_cellstate::{Change, Lending, Ordering, Queue, State, did_you_mean};
 use serde::{Deserialize, Deserializer, de};
 
-use crate::{Placement, Ranking, Round, SchedulerSpec};
+use crate::{Patience, Placement, Ranking, Round, SchedulerSpec};
 
 /// Decides what goes next within a queue. Sharing among queues, choosing nodes, retrying, parking, evicting and
 /// explaining are done for it.
@@ -41,6 +42,7 @@ pub struct Habits {
     pub ordering: fn(&Queue) -> Ordering,
     /// Delay scheduling: a task passes up room for a while, in the hope of some near its input.
     pub waits_for_input: bool,
+    pub patience: Patience,
     /// The queues' shares play no part in whose turn it is.
     pub ignores_queues: bool,
     /// Tasks go to the nodes whose speeds suit their profile, may wait for those, and pay more for them.
@@ -53,6 +55,7 @@ impl Default for Habits {
             ranking: |own| own.in_order(Ordering::Fifo),
             ordering: |_| Ordering::Fifo,
             waits_for_input: false,
+            patience: Patience::default(),
             ignores_queues: false,
             suits_hardware: false,
         }
@@ -83,6 +86,7 @@ const POLICIES: &[(&str, Build, Placement, Lending)] = &[
     ("capacity", capacity::build, Placement::Pack, Lending::ByGuarantee),
     ("weighted", weighted::build, Placement::Score, Lending::ByWeight),
     ("fuzzy", fuzzy::build, Placement::Pack, Lending::ByWeight),
+    ("flow", flow::build, Placement::Pack, Lending::ByWeight),
 ];
 
 /// The name of a policy that exists.
@@ -98,7 +102,7 @@ impl PolicyName {
         POLICIES[self.0].0
     }
 
-    pub(crate) fn build(self, spec: &SchedulerSpec) -> Box<dyn Policy> {
+    pub fn build(self, spec: &SchedulerSpec) -> Box<dyn Policy> {
         POLICIES[self.0].1(spec)
     }
 

@@ -1,5 +1,6 @@
 //! One round of decisions: what a policy sees, and the calls with which it builds a proposal.
 
+mod assign;
 mod holds;
 mod rehearsal;
 mod shortcuts;
@@ -8,11 +9,12 @@ mod walk;
 
 use ohm_cellstate::placeable::{must_start, obstacle};
 use ohm_cellstate::{
-    Ask, Charge, Claim, Job, NodeId, NodeState, Pick, QueueId, Refusal, Replica, ShapeId, StageId,
+    Ask, Charge, Claim, Job, JobId, NodeId, NodeState, Pick, QueueId, Refusal, Replica, ShapeId, StageId,
     StandingClaim, Start, State, Time, Transaction,
 };
 use rustc_hash::FxHashSet;
 
+pub(crate) use self::assign::Quota;
 pub use self::holds::Holding;
 pub(crate) use self::walk::{UserLines, Walk};
 use crate::affinity::Affinity;
@@ -58,6 +60,10 @@ pub(crate) struct Plan {
     passed: Vec<(LineId, usize)>,
     /// For the latest drafts, if it matters which of their stage's tasks they are.
     picks: Vec<Pick>,
+    /// Jobs whose claims are to have no fallbacks.
+    pub pinned: FxHashSet<JobId>,
+    /// How often a solver ran out of steps, and its tasks were placed greedily.
+    pub budgets_spent: u64,
 }
 
 pub struct Round<'a> {
@@ -120,11 +126,13 @@ impl Round<'_> {
     /// If one cannot start, the line closes and keeps the reason.
     #[inline]
     pub fn place(&mut self, line: LineId, most: u32) -> u32 {
-        let Some(head) = self.line(line).head().filter(|_| self.line(line).is_open() && !self.is_spent())
-        else {
-            return 0;
-        };
-        let (stage, mark) = (head.stage, self.replica.drafted().len());
+        let head = self.line(line).head().filter(|_| self.line(line).is_open() && !self.is_spent());
+        head.map_or(0, |head| self.place_stage(line, head.stage, most))
+    }
+
+    #[inline]
+    fn place_stage(&mut self, line: LineId, stage: StageId, most: u32) -> u32 {
+        let mark = self.replica.drafted().len();
         let undrafted = self.backlog.undrafted(stage);
         let jobs =
             if self.walk.is_rehearsal { self.plan.standing.len() } else { self.plan.transactions.len() };
@@ -173,7 +181,7 @@ impl Round<'_> {
     }
 
     /// Room that is held for a task, or has been cleared for it, is not passed up.
-    fn waits_for_input(&self, stage: StageId) -> bool {
+    pub(crate) fn waits_for_input(&self, stage: StageId) -> bool {
         self.backlog.habits.waits_for_input && !self.has_hold(stage)
     }
 
@@ -186,16 +194,25 @@ impl Round<'_> {
         self.state().job(stage.job).expect("a waiting job is in the replica")
     }
 
+    /// The nodes that the commit keeps refusing, with their number, and then those where the stage's tasks have failed.
+    #[inline]
+    fn avoided(&self, id: StageId) -> (Vec<NodeId>, usize) {
+        let stage = self.job(id).stage(id.stage);
+        let shunned = self.shunned.iter().filter(|shunned| shunned.shape == stage.shape);
+        let mut avoid: Vec<NodeId> = shunned.map(|shunned| shunned.node).collect();
+        let refused = avoid.len();
+        avoid.extend_from_slice(stage.suspects());
+        (avoid, refused)
+    }
+
     #[inline]
     fn draft_tasks(&mut self, stage: StageId, tasks: u32) -> Result<(), Wait> {
-        let job = self.job(stage);
+        let (job, (avoid, must_avoid)) = (self.job(stage), self.avoided(stage));
         let ask = job.ask(stage.stage, self.now);
         let all_shunned = self.shunned;
         let shunned = || all_shunned.iter().filter(|shunned| shunned.shape == ask.shape);
-        let mut avoid: Vec<NodeId> = shunned().map(|shunned| shunned.node).collect();
-        let must_avoid = avoid.len();
-        avoid.extend_from_slice(job.stage(stage.stage).suspects());
-        let (profile, is_particular) = (job.stage(stage.stage).profile(), has_preference(job, stage.stage));
+        let profile = job.stage(stage.stage).profile();
+        let is_particular = has_preference(job, stage.stage) && !self.walk.is_survey;
         for drafted in 0..tasks {
             self.state().room().within_limits(&ask).map_err(Wait::Limit)?;
             let mut avoid = &avoid[..];
@@ -266,12 +283,14 @@ impl Round<'_> {
     fn claim_drafts(&mut self, line: LineId, stage: StageId, mark: usize, tasks: u32) {
         let (state, drafts) = (self.replica.state(), &self.replica.drafted()[mark..]);
         let job = state.job(stage.job).expect("a waiting job is in the replica");
-        if !self.walk.is_rehearsal {
+        if !self.walk.is_rehearsal && !self.walk.is_survey {
             self.backlog.line_mut(line).last_progress = self.now;
         }
         let transaction = self.backlog.note_drafted(state, job, stage.stage, tasks, self.now);
         if self.walk.is_rehearsal {
             return self.stand(line, stage, tasks);
+        } else if self.walk.is_survey {
+            return;
         }
         let transactions = &mut self.plan.transactions;
         let at = *transaction.get_or_insert_with(|| {
@@ -335,12 +354,8 @@ fn choose_near(
         }
     };
     let Some(spot) = spot else { return Ok(None) };
-    if let Some(now) = waits {
-        let [for_node, for_here] = [Distance::Rack.min(spot.distance), spot.distance]
-            .map(|distance| locality.holds_out_until(room, job, index, distance, now));
-        if now < for_here {
-            return Err(Wait::FarFromInput(if now < for_node { for_node } else { for_here }));
-        }
+    if let Some(until) = waits.and_then(|now| locality.passes_up(room, job, index, &spot, now)) {
+        return Err(Wait::FarFromInput(until));
     }
     let pick = |index| Pick::Task { index, attempt: stage.next_attempt_number(index, Start::Now) };
     picks.extend(locality.take(job, index, &spot).map(pick));

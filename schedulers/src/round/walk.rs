@@ -40,6 +40,8 @@ pub(crate) struct UserLines {
 pub(crate) struct Walk {
     /// Every task is given room without a node, and becomes a standing claim.
     pub is_rehearsal: bool,
+    /// Its drafts only count who is due the room, and will be undone.
+    pub(super) is_survey: bool,
     /// No waiting task can start.
     pub is_full: bool,
     /// The round was spent before it had come to everything, so nothing is known of the rest.

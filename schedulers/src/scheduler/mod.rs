@@ -6,10 +6,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use ohm_cellstate::limits::{HOLD_LIFETIME, MAX_STANDING_CLAIMS};
 use ohm_cellstate::{
-    AttemptId, Batch, Cell, Change, Fate, Proposal, QueueId, Replica, Scope, Shape, Span, StageId, State,
-    ThreadId, Time, Transaction,
+    AttemptId, Batch, Cell, Change, Fate, JobId, Proposal, QueueId, Replica, Scope, Shape, Span, StageId,
+    State, ThreadId, Time, Transaction,
 };
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::affinity::{Affinity, Tenant};
 use crate::backlog::Backlog;
@@ -56,6 +56,8 @@ pub struct Incidents {
     pub swept: u64,
     /// The thread fell behind the change log, and took a new copy of the cell.
     pub resyncs: u64,
+    /// Solves that ran out of their work budget, so that their tasks were placed greedily.
+    pub budgets_spent: u64,
 }
 
 pub struct Scheduler {
@@ -100,7 +102,7 @@ impl Scheduler {
             affinity: (backlog.habits.suits_hardware)
                 .then(|| Box::new(Affinity::new(&seating, replica.state(), &mut backlog, cell.state()))),
             backlog,
-            locality: Locality::default(),
+            locality: Locality::new(policy.habits().patience),
             least_in_cell: least_in_cell(replica.state()),
             has_rival_until: Time::default(),
             served: [QueueId::ROOT; 2],
@@ -222,7 +224,8 @@ impl Scheduler {
     fn forget(&mut self) {
         let state = self.replica.state();
         self.policy.restart(state);
-        (self.backlog, self.locality) = (Backlog::of(state, self.policy.habits()), Locality::default());
+        let habits = self.policy.habits();
+        (self.backlog, self.locality) = (Backlog::of(state, habits), Locality::new(habits.patience));
         self.least_in_cell = least_in_cell(state);
         self.chooser.note_nodes_changed();
         self.affinity.iter_mut().for_each(|affinity| affinity.restart(state, &mut self.backlog));
@@ -313,7 +316,8 @@ impl Scheduler {
             self.policy.decide(&mut round);
         }
         round.end_walks();
-        let Plan { transactions, holds, standing, .. } = round.plan;
+        let Plan { transactions, holds, standing, pinned, budgets_spent, .. } = round.plan;
+        self.incidents.budgets_spent += budgets_spent;
         if expects_nothing {
             self.incidents.swept += drafted as u64;
         }
@@ -322,7 +326,7 @@ impl Scheduler {
         proposal.transactions = transactions;
         if self.seating.spec.avoid_conflicts {
             proposal.standing = standing;
-            self.add_fallbacks(&mut proposal.transactions);
+            self.add_fallbacks(&mut proposal.transactions, &pinned);
         }
         proposal.released = self.replace_holds(holds, &proposal.transactions, is_spent);
     }
@@ -349,10 +353,12 @@ impl Scheduler {
         released
     }
 
-    fn add_fallbacks(&mut self, transactions: &mut [Transaction]) {
+    fn add_fallbacks(&mut self, transactions: &mut [Transaction], pinned: &FxHashSet<JobId>) {
         let state = self.replica.state();
         let (mut by_shape, is_alone) = (FxHashMap::default(), transactions.len() == 1);
-        for transaction in transactions.iter_mut().filter(|_| self.seating.homes > 1) {
+        for transaction in
+            transactions.iter_mut().filter(|own| self.seating.homes > 1 && !pinned.contains(&own.job))
+        {
             let Some(claim) = transaction.claims.first() else { continue };
             let Some(stage) = state.stage(StageId { job: transaction.job, stage: claim.stage }) else {
                 continue;

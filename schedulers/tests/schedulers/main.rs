@@ -1,6 +1,7 @@
 mod driver;
 #[path = "../../../cellstate/tests/cell/fixture.rs"]
 mod fixture;
+mod flow;
 mod forecasts;
 mod fuzzy;
 mod interleavings;

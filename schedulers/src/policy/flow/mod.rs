@@ -1,0 +1,176 @@
+//! `flow`: all the tasks that are due the free room are placed together, so that reading their input and waiting cost
+//! the least in all (Quincy; Isard et al., SOSP 2009). The shares are those of `fair`.
+
+mod graph;
+
+use std::cmp::Reverse;
+use std::collections::VecDeque;
+
+use ohm_cellstate::{Change, Milli, ShapeId, Span, StageId, State, TaskIndex, Time};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use self::graph::Graph;
+use super::fair;
+use crate::locality::{Patience, Site, has_preference};
+use crate::mincost::Work;
+use crate::round::Quota;
+use crate::{Habits, Policy, Round, SchedulerSpec};
+
+/// One plan is for no more tasks.
+const MOST_PLANNED: usize = 1 << 18;
+/// A plan takes several rounds to propose. What is left of it after this long was made for a cell that has moved on.
+const PLAN_LIFETIME: Span = Span::from_secs(1);
+
+pub(super) fn build(spec: &SchedulerSpec) -> Box<dyn Policy> {
+    Box::new(Flow {
+        habits: Habits { patience: Patience::ByCost, ..fair::habits(spec) },
+        budget: Work(spec.work_budget),
+        graphs: FxHashMap::default(),
+        steps: VecDeque::new(),
+        expires: None,
+        map_epoch: 0,
+    })
+}
+
+enum Step {
+    /// For stages of one shape, in the room that the steps before have left.
+    Solve(ShapeId, Vec<Quota>),
+    Assign(Assignment),
+    /// Wherever `fair` would.
+    Place(StageId, u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Assignment {
+    stage: StageId,
+    /// None if the stage's tasks are alike.
+    task: Option<TaskIndex>,
+    site: Site,
+}
+
+struct Flow {
+    habits: Habits,
+    budget: Work,
+    /// A capacity has one dimension, so each shape has a graph, in which a node holds as many as fit.
+    graphs: FxHashMap<ShapeId, Graph>,
+    /// What is left of the plan.
+    steps: VecDeque<Step>,
+    /// Set by the first round that goes on with the plan, so that a slow solve does not outlast it.
+    expires: Option<Time>,
+    map_epoch: u64,
+}
+
+impl Policy for Flow {
+    fn habits(&self) -> Habits {
+        self.habits
+    }
+
+    fn decide(&mut self, round: &mut Round<'_>) {
+        if !round.is_rehearsal() {
+            self.place_by_plan(round);
+            round.backlog.update_turns(round.replica.state());
+        }
+        // This lends the room that the plan passes up, and finds out why the rest wait.
+        while let Some(user) = round.next_user() {
+            round.serve(user);
+        }
+    }
+
+    fn observe(&mut self, run: &[Change], state: &State) {
+        match &run[0] {
+            Change::JobFinished(job) if let Some(job) = state.job(*job) => {
+                for (id, stage) in job.stage_ids().zip(&job.stages) {
+                    if self.graphs.get_mut(&stage.shape).is_some_and(|graph| !graph.forget(id)) {
+                        self.graphs.remove(&stage.shape);
+                    }
+                }
+            }
+            Change::ShapeDefined { id, .. } => _ = self.graphs.remove(id),
+            _ => {}
+        }
+    }
+
+    fn restart(&mut self, _: &State) {
+        self.graphs.clear();
+        self.steps.clear();
+    }
+}
+
+impl Flow {
+    fn place_by_plan(&mut self, round: &mut Round<'_>) {
+        if std::mem::replace(&mut self.map_epoch, round.locality.map_epoch()) != self.map_epoch {
+            self.restart(round.state());
+        }
+        if !self.steps.is_empty() && *self.expires.get_or_insert(round.now() + PLAN_LIFETIME) <= round.now() {
+            self.steps.clear();
+        }
+        let mut budget = self.budget;
+        self.follow(round, &mut budget);
+        if round.is_spent() || !round.backlog.has_preferences() || round.is_full() {
+            return;
+        }
+        // The next round knows which claims were lost, and those are all that is left of the old plan to solve for.
+        if !round.replica.drafted().is_empty() {
+            return round.adjourn();
+        }
+        let quotas = round.survey(MOST_PLANNED);
+        // For one task, the nearest room is the optimum.
+        if !matches!(quotas[..], [] | [Quota { tasks: 1, .. }]) {
+            self.plan(quotas, round.state());
+            self.follow(round, &mut budget);
+        }
+    }
+
+    /// The largest go first, so that the small do not break up the room that they are due.
+    fn plan(&mut self, mut quotas: Vec<Quota>, state: &State) {
+        let job = |quota: &Quota| state.job(quota.stage.job).expect("it has just been surveyed");
+        let kind = |quota: &Quota| {
+            (job(quota).stage(quota.stage.stage).shape, !has_preference(job(quota), quota.stage.stage))
+        };
+        quotas.sort_by_cached_key(|quota| {
+            let (demand, all) = (&state.room().shape(kind(quota).0).demand, state.room().ledger().capacity());
+            (Reverse(demand.dominant_share(all, Milli::ONE)), kind(quota))
+        });
+        for alike in quotas.chunk_by(|a, b| kind(a) == kind(b)) {
+            match kind(&alike[0]) {
+                (shape, false) => self.steps.push_back(Step::Solve(shape, alike.to_vec())),
+                (_, true) => {
+                    self.steps.extend(alike.iter().map(|quota| Step::Place(quota.stage, quota.tasks)))
+                }
+            }
+        }
+        let shapes = FxHashSet::from_iter(quotas.iter().map(|quota| kind(quota).0));
+        self.graphs.retain(|shape, _| shapes.contains(shape));
+        self.expires = None;
+    }
+
+    /// Drafts as much of the plan as the round can take. A step whose task or room has gone is dropped.
+    fn follow(&mut self, round: &mut Round<'_>, budget: &mut Work) {
+        while let Some(step) = self.steps.pop_front() {
+            match step {
+                Step::Assign(Assignment { stage, .. }) | Step::Place(stage, _) if !round.can_take(stage) => {
+                    self.steps.push_front(step);
+                    return round.adjourn();
+                }
+                Step::Assign(Assignment { stage, task, site }) => _ = round.assign(stage, task, site),
+                Step::Place(stage, tasks) => {
+                    let left = tasks.saturating_sub(round.place_out_of_turn(stage, tasks));
+                    if left > 0 && round.is_spent() {
+                        self.steps.push_front(Step::Place(stage, left));
+                    }
+                }
+                Step::Solve(shape, quotas) => {
+                    let steps: Vec<_> =
+                        match self.graphs.entry(shape).or_default().solve(round, &quotas, budget) {
+                            Some(assignments) => assignments.into_iter().map(Step::Assign).collect(),
+                            None => {
+                                round.plan.budgets_spent += 1;
+                                quotas.iter().map(|quota| Step::Place(quota.stage, quota.tasks)).collect()
+                            }
+                        };
+                    steps.into_iter().rev().for_each(|step| self.steps.push_front(step));
+                }
+            }
+        }
+    }
+}
