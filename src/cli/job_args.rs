@@ -74,7 +74,7 @@ pub struct JobArgs {
     /// When the job should have ended, from now; `weighted` gives it what it needs for that
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     deadline: Option<Span>,
-    /// What the tasks lean on most, so that `weighted` can choose nodes that are good at it
+    /// What the tasks lean on most, so that `fuzzy` and `weighted` can choose nodes that are good at it
     #[arg(long, value_parser = one_of::<Profile>())]
     profile: Option<Profile>,
     /// Where the input lies, such as 1Gi@n-1,n-7; once for all tasks, or once for each

@@ -188,7 +188,7 @@ fn under_policy(scenario: &str, trace: &Trace, policy: &str) -> ohm_bench::sim::
 
 #[test]
 #[ignore = "needs the traces under OHM_TEST_DATA"]
-fn on_mixed_weighted_is_quickest_and_misses_the_fewest_deadlines() {
+fn on_mixed_weighted_is_quicker_than_fifo_and_fair_and_misses_the_fewest_deadlines() {
     let (scenario, trace) =
         (include_str!("../../../examples/scenarios/mixed.toml"), trace(&["eagle/YH1_sub.tr.gz"]));
     let [fifo, fair, weighted] =
