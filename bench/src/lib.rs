@@ -6,6 +6,7 @@ pub mod commit;
 pub mod conflicts;
 pub mod flow;
 pub mod lab;
+pub mod pack;
 pub mod policies;
 pub mod race;
 pub mod report;

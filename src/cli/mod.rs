@@ -1,8 +1,6 @@
 //! The command line: what each command takes, and how its result becomes an exit status.
 
 mod bench;
-mod bench_cluster;
-mod bench_flow;
 mod check;
 mod client;
 mod export;

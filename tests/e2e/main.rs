@@ -2,13 +2,14 @@
 
 mod api;
 mod bad_input;
-mod bench_flow;
 mod cluster;
 mod crashes;
 mod embedded;
+mod flow;
 mod fuzzy;
 mod jobs;
 mod nodes;
+mod pack;
 mod processes;
 mod real_data;
 mod sim;

@@ -6,7 +6,7 @@ pub mod features;
 mod google;
 mod hadoop;
 pub mod history;
-mod openb;
+pub(crate) mod openb;
 pub(crate) mod source;
 mod spool;
 mod swf;

@@ -7,6 +7,7 @@ mod fuzzy;
 mod harness;
 mod locality;
 mod omega;
+mod pack;
 mod real_data;
 mod reports;
 mod scenarios;

@@ -19,6 +19,12 @@ impl Node {
     pub fn gpu_use(&self) -> &[Milli] {
         &self.gpus.used
     }
+
+    /// What is free on each GPU that it still has.
+    #[inline]
+    pub fn gpus_free(&self) -> impl Iterator<Item = Milli> {
+        self.gpus.free().map(Milli)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use ohm_cellstate::{BLOCK, NodeId, NodeSpec, Profile, Room, ShapeId, nodes_in};
+use ohm_cellstate::{NodeId, NodeSpec, Profile, Room, ShapeId, nodes_in};
 use rustc_hash::FxHashMap;
 
 use super::hardware::{self, ByProfile, NodeClusters, Speeds};
@@ -145,8 +145,7 @@ impl Grades {
 
     fn found(&mut self, speeds: Speeds) -> usize {
         let (capacity, free, slowness, prices) = Default::default();
-        let mut chooser = Chooser::new(&self.seating);
-        chooser.among = Some(Vec::new());
+        let chooser = Chooser::among_none(&self.seating);
         self.all.push(Grade { speeds, chooser, capacity, free, slowness, prices });
         self.all.len() - 1
     }
@@ -154,12 +153,12 @@ impl Grades {
     fn seat(&mut self, id: NodeId, spec: Arc<NodeSpec>, grade: usize) {
         self.seats.resize_with(self.seats.len().max(id.index() + 1), || None);
         self.seats[id.index()] = Some(Seat { spec, grade, capacity: [0; 3], free: [0; 3] });
-        self.all[grade].toggle(id);
+        self.all[grade].chooser.toggle(id);
     }
 
     fn unseat(&mut self, id: NodeId) {
         if let Some(mut seat) = self.seats.get_mut(id.index()).and_then(Option::take) {
-            self.all[seat.grade].toggle(id);
+            self.all[seat.grade].chooser.toggle(id);
             self.all[seat.grade].count(&mut seat, [0; 3], [0; 3]);
         }
     }
@@ -254,7 +253,7 @@ impl Grades {
     pub fn homes_of(&mut self, room: &Room, shape: ShapeId) -> GradeSet {
         *self.homes_of.entry(shape).or_insert_with(|| {
             let could_hold = |node| room.is_open(node) && room.could_hold(shape, node).is_ok();
-            set_of((0..self.all.len()).filter(|grade| self.all[*grade].nodes().any(could_hold)))
+            set_of((0..self.all.len()).filter(|grade| self.all[*grade].chooser.toggled().any(could_hold)))
         })
     }
 
@@ -268,16 +267,6 @@ impl Grades {
 }
 
 impl Grade {
-    fn toggle(&mut self, node: NodeId) {
-        let (masks, block) = (self.chooser.among.get_or_insert_default(), node.index() / BLOCK);
-        masks.resize(masks.len().max(block + 1), 0);
-        masks[block] ^= 1 << (node.index() % BLOCK);
-    }
-
-    fn nodes(&self) -> impl Iterator<Item = NodeId> {
-        self.chooser.among.iter().flatten().enumerate().flat_map(|(block, mask)| nodes_in(block, *mask))
-    }
-
     #[inline]
     fn count(&mut self, seat: &mut Seat, capacity: [i64; 3], free: [i64; 3]) {
         for at in 0..3 {

@@ -98,12 +98,16 @@ impl Affinity {
 
     /// The backlog is new, and any node may have changed.
     pub fn restart(&mut self, state: &State, backlog: &mut Backlog) {
+        self.grades.all.iter_mut().for_each(|grade| grade.chooser.forget_nodes());
         self.follow_all(state.room(), backlog);
     }
 
     /// `state` is from before the changes.
     #[inline]
     pub fn observe(&mut self, run: &[Change], state: &State, surcharges: &mut Surcharges) {
+        if state.room().ledger().capacity().gpu.0 > 0 {
+            self.grades.all.iter_mut().for_each(|grade| grade.chooser.observe(run, state));
+        }
         match &run[0] {
             Change::NodeSet { node, .. } => self.described.add(*node),
             Change::ShapeDefined { id, .. } => self.grades.note_shape_changed(*id),

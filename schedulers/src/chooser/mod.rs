@@ -1,5 +1,8 @@
 //! The choice of node: pack, spread, random or score, in the thread's home range first.
 
+mod gpu;
+mod leads;
+mod masks;
 mod score;
 mod search;
 
@@ -7,10 +10,15 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use ohm_cellstate::limits::MAX_FALLBACKS;
-use ohm_cellstate::{Amounts, Ask, BLOCK, Charge, Fallbacks, NodeId, Profile, Room, ShapeId, nodes_in};
+use ohm_cellstate::{
+    Amounts, Ask, BLOCK, Change, Charge, Fallbacks, NodeId, Profile, Room, Scope, ShapeId, State, nodes_in,
+};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+use self::gpu::GpuPacker;
+use self::leads::{Leads, Ties};
+use self::masks::{Bits, is_allowed, toggle, within};
 use self::score::Scores;
 use self::search::Search;
 use crate::territory::Territory;
@@ -26,23 +34,6 @@ const HOLD_SAMPLE: usize = 8;
 /// In a large cell, where room soon comes free elsewhere too, they are fewer, and so quicker to plan.
 const HOLD_NODES: [usize; 2] = [128, 8];
 const LARGE_CELL: usize = 2048;
-
-type Bits = Vec<u64>;
-
-/// What is known about where one shape fits. It is what makes a search cost as much as has changed.
-#[derive(Clone, Debug, Default)]
-struct Leads {
-    /// A bit for each block that may have room; cleared when a look finds none.
-    blocks: Bits,
-    /// For a choosy shape, the eligible nodes of each block that has been looked at.
-    eligible: Vec<Option<u64>>,
-    generation: u64,
-    node_epoch: u64,
-    /// Where `pack` last put one in this generation, and the nodes that were as tight.
-    tightest: Ties,
-    /// How many homes, in the thread's order, this generation has found full.
-    full_homes: usize,
-}
 
 /// What decides whether a node will do for the task in hand.
 pub(crate) struct Gate<'a> {
@@ -64,47 +55,22 @@ impl Gate<'_> {
     }
 }
 
-/// Nodes of one block that are equally good. An owner takes the first of them, and a visitor the last.
-#[derive(Clone, Copy, Debug, Default)]
-struct Ties {
-    block: usize,
-    mask: u64,
-    is_visit: bool,
-}
-
-impl Ties {
-    #[inline(always)]
-    fn first_lane(&self) -> u32 {
-        if self.is_visit { self.mask.ilog2() } else { self.mask.trailing_zeros() }
-    }
-
-    /// A task of another shape may have left some other node tighter than the rest.
-    fn keep_first(&mut self) {
-        if self.mask != 0 {
-            self.mask = 1 << self.first_lane();
-        }
-    }
-
-    /// Drops those that are refused.
-    #[inline(always)]
-    fn first_admitted(&mut self, gate: &Gate<'_>) -> Option<Charge> {
-        while self.mask != 0 {
-            let lane = self.first_lane();
-            if let Some(charge) = gate.admit(NodeId((self.block * BLOCK) as u32 + lane)) {
-                return Some(charge);
-            }
-            self.mask &= !(1 << lane);
-        }
-        None
-    }
+/// Where it looks among some of the nodes, and for each shape what it has found there.
+#[derive(Debug)]
+struct Part {
+    territory: Territory,
+    leads: Vec<Leads>,
 }
 
 #[derive(Debug)]
 pub(crate) struct Chooser {
     placement: Placement,
-    territory: Territory,
+    scope: Scope,
+    /// In a cell with GPUs `pack` divides those evenly, and keeps a second part for the nodes without any.
+    parts: [Part; 2],
+    /// The node epoch at which it last did.
+    divided_at: Option<u64>,
     rng: ChaCha8Rng,
-    leads: Vec<Leads>,
     /// The blocks where room was freed in each recent generation; the last is still being filled.
     freed: VecDeque<Bits>,
     generation: u64,
@@ -118,7 +84,9 @@ pub(crate) struct Chooser {
     least: (Amounts, Leads),
     scores: Scores,
     /// If it may choose only some nodes, a mask of them for each block.
-    pub among: Option<Bits>,
+    among: Option<Bits>,
+    /// Only for `pack`, in a cell with GPUs.
+    gpus: Option<Box<GpuPacker>>,
 }
 
 impl Chooser {
@@ -127,9 +95,10 @@ impl Chooser {
         rng.set_stream(seating.home as u64);
         Self {
             placement: seating.spec.placement(),
-            territory: Territory::of(seating),
+            scope: seating.scope(),
+            parts: std::array::from_fn(|_| Part { territory: Territory::of(seating), leads: Vec::new() }),
+            divided_at: None,
             rng,
-            leads: Vec::new(),
             freed: VecDeque::from([Bits::new()]),
             generation: 1,
             node_epoch: 1,
@@ -139,11 +108,43 @@ impl Chooser {
             least: Default::default(),
             scores: Scores::default(),
             among: None,
+            gpus: None,
         }
+    }
+
+    /// One that chooses only among the nodes that are [toggled](Chooser::toggle) in.
+    pub fn among_none(seating: &Seating) -> Self {
+        Self { among: Some(Bits::new()), ..Self::new(seating) }
+    }
+
+    pub fn toggle(&mut self, node: NodeId) {
+        toggle(&mut self.among, node);
+        self.gpus.iter_mut().for_each(|gpus| gpus.toggle(node));
+    }
+
+    pub fn toggled(&self) -> impl Iterator<Item = NodeId> {
+        self.among.iter().flatten().enumerate().flat_map(|(block, mask)| nodes_in(block, *mask))
     }
 
     pub fn node_epoch(&self) -> u64 {
         self.node_epoch
+    }
+
+    /// Sees each run of changes, before it is applied to `state`. A thread learns from them even if it has no rounds.
+    #[inline(always)]
+    pub fn observe(&mut self, run: &[Change], state: &State) {
+        if let Some(gpus) = self.packer_for(state.room()) {
+            gpus.observe(run, state);
+        }
+    }
+
+    /// There is one from the first time that the cell has GPUs.
+    #[inline(always)]
+    fn packer_for(&mut self, room: &Room) -> Option<&mut GpuPacker> {
+        if room.ledger().capacity().gpu.0 > 0 && self.placement == Placement::Pack && self.gpus.is_none() {
+            self.gpus = Some(GpuPacker::new(room, self.scope, self.among.clone()));
+        }
+        self.gpus.as_deref_mut()
     }
 
     #[inline]
@@ -155,12 +156,21 @@ impl Chooser {
                 freed.resize(word + 1, 0);
             }
             freed[word] |= 1 << bit;
+            if let Some(gpus) = &mut self.gpus {
+                gpus.touch(node);
+            }
         }
     }
 
-    /// Forgets everything that it knows about the nodes.
+    /// Forgets where shapes fit.
     pub fn note_nodes_changed(&mut self) {
         self.node_epoch += 1;
+    }
+
+    /// Forgets everything that it knows about the nodes, since it may have missed changes.
+    pub fn forget_nodes(&mut self) {
+        self.note_nodes_changed();
+        self.gpus.iter_mut().for_each(|gpus| gpus.doubt_all());
     }
 
     /// Makes every shape look at every block again.
@@ -169,7 +179,7 @@ impl Chooser {
     }
 
     pub fn note_shape_changed(&mut self, shape: ShapeId) {
-        if let Some(leads) = self.leads.get_mut(shape.index()) {
+        for leads in self.parts.iter_mut().filter_map(|part| part.leads.get_mut(shape.index())) {
             *leads = Leads::default();
         }
     }
@@ -181,9 +191,28 @@ impl Chooser {
             .unwrap_or_default();
         open.fill(0);
         self.freed.push_back(open);
-        self.territory.resize(room.node_slots());
+        match self.packer_for(room) {
+            Some(_) => self.divide_gpus(room),
+            None => self.parts[0].territory.resize(room.node_slots()),
+        }
         let total = room.ledger().capacity();
         self.weights = [total.cpu.0, total.memory.0, total.gpu.0].map(|total| 1.0 / total.max(1) as f32);
+    }
+
+    /// Machines of one kind mostly join together, so equal ranges would leave some threads with none of them.
+    /// This looks at every node, so it waits until a sixteenth may have changed.
+    #[inline(never)]
+    fn divide_gpus(&mut self, room: &Room) {
+        let [all, without_gpus] = self.parts.each_mut().map(|part| &mut part.territory);
+        if self.divided_at.is_none_or(|epoch| 16 * (self.node_epoch - epoch) > room.node_slots() as u64) {
+            let gpus =
+                || (0..room.node_slots()).map(|node| room.node(NodeId::from_index(node)).spec.capacity.gpu.0);
+            all.divide(gpus());
+            without_gpus.divide(gpus().map(|gpus| (gpus == 0).into()));
+            self.divided_at = Some(self.node_epoch);
+        }
+        all.extend(room.node_slots());
+        without_gpus.extend(room.node_slots());
     }
 
     /// Whether some node has the room, leaving aside holds and rules that span nodes.
@@ -235,14 +264,8 @@ impl Chooser {
     pub fn choose(&mut self, gate: &Gate<'_>, profile: Option<Profile>) -> Option<Charge> {
         let Gate { room, ask, .. } = *gate;
         match self.placement {
-            Placement::Pack => {
-                let is_after_another = self.last_packed.replace(ask.shape) != Some(ask.shape);
-                let mut search = self.search(room, ask.shape);
-                if is_after_another {
-                    search.leads.tightest.keep_first();
-                }
-                search.pack(gate)
-            }
+            Placement::Pack if self.gpus.is_some() => self.pack_beside_gpus(gate),
+            Placement::Pack => self.pack(gate, None),
             Placement::Spread => {
                 self.cursor += BLOCK;
                 let cursor = self.cursor;
@@ -255,12 +278,33 @@ impl Chooser {
                 charge
             }
             Placement::Random => {
-                let home = self.territory.ranges()[0].clone();
+                let home = self.parts[0].territory.ranges()[0].clone();
                 let all = 0..room.node_slots();
                 let elsewhere = (home != all).then_some(all);
                 [home].into_iter().chain(elsewhere).find_map(|range| self.draw(room, ask.shape, range, gate))
             }
         }
+    }
+
+    #[inline(always)]
+    fn pack(&mut self, gate: &Gate<'_>, without_gpus: Option<&[u64]>) -> Option<Charge> {
+        let is_after_another = self.last_packed.replace(gate.ask.shape) != Some(gate.ask.shape);
+        let mut search = self.search_among(gate.room, gate.ask.shape, without_gpus);
+        if is_after_another {
+            search.leads.tightest.keep_first();
+        }
+        search.pack(gate)
+    }
+
+    /// A task that needs no GPU goes to a node without any, if it can.
+    #[inline(never)]
+    fn pack_beside_gpus(&mut self, gate: &Gate<'_>) -> Option<Charge> {
+        let (mut gpus, room, shape) = (self.gpus.take()?, gate.room, gate.ask.shape);
+        let needs_none = room.shape(shape).demand.gpu.0 == 0;
+        let charge = needs_none.then(|| self.pack(gate, Some(gpus.nodes_without_gpus(room)?))).flatten();
+        let charge = charge.or_else(|| gpus.choose(&mut self.search(room, shape), gate));
+        self.gpus = Some(gpus);
+        charge
     }
 
     /// Uniform among the admitted nodes of the range.
@@ -273,9 +317,8 @@ impl Chooser {
     ) -> Option<Charge> {
         let draws = if range.is_empty() { 0 } else { BLIND_DRAWS };
         let drawn = (0..draws).map(|_| self.rng.random_range(range.clone()));
-        let mut drawn =
-            drawn.filter(|node| allowed(self.among.as_deref(), node / BLOCK) >> (node % BLOCK) & 1 == 1);
-        if let Some(charge) = drawn.find_map(|node| gate.admit(NodeId::from_index(node))) {
+        let mut drawn = drawn.map(NodeId::from_index).filter(|node| is_allowed(self.among.as_deref(), *node));
+        if let Some(charge) = drawn.find_map(|node| gate.admit(node)) {
             return Some(charge);
         }
         let (mut search, mut nodes) = (self.search(room, shape), Vec::new());
@@ -293,7 +336,7 @@ impl Chooser {
     /// They are from the middle of its free nodes, which neither the owner of a home nor a visitor takes first.
     pub fn fallbacks(&mut self, room: &Room, shape: ShapeId) -> Fallbacks {
         let (mut search, mut nodes) = (self.search(room, shape), Fallbacks::new());
-        for mut range in search.homes[search.leads.full_homes..].iter().cloned() {
+        for mut range in search.territory.ranges()[search.leads.full_homes..].iter().cloned() {
             while let Some((block, mask)) = search.last_block(range.clone()) {
                 let passed = (mask.count_ones() as usize).saturating_sub(FALLBACKS_PER_BLOCK) / 2;
                 for node in nodes_in(block, mask)
@@ -318,7 +361,7 @@ impl Chooser {
         let start =
             if room.node_slots() > LARGE_CELL { self.rng.random_range(0..room.node_slots()) } else { 0 };
         let could_hold = |node: &NodeId| room.is_open(*node) && room.could_hold(shape, *node).is_ok();
-        let all = || self.territory.ranges().iter().cloned().flatten();
+        let all = || self.parts[0].territory.ranges().iter().cloned().flatten();
         let nodes = all().skip(start).chain(all().take(start)).map(NodeId::from_index);
         let mut nodes: Vec<_> = nodes.filter(could_hold).take(HOLD_SAMPLE * wanted).collect();
         if nodes.len() > wanted {
@@ -332,46 +375,40 @@ impl Chooser {
 
     #[inline(always)]
     fn search<'a>(&'a mut self, room: &'a Room, shape: ShapeId) -> Search<'a> {
+        self.search_among(room, shape, None)
+    }
+
+    #[inline(always)]
+    fn search_among<'a>(
+        &'a mut self,
+        room: &'a Room,
+        shape: ShapeId,
+        without_gpus: Option<&'a [u64]>,
+    ) -> Search<'a> {
+        let part = usize::from(without_gpus.is_some());
         let is_current =
             |leads: &Leads| (leads.generation, leads.node_epoch) == (self.generation, self.node_epoch);
-        if !self.leads.get(shape.index()).is_some_and(is_current) {
-            self.update_leads(room, shape);
+        if !self.parts[part].leads.get(shape.index()).is_some_and(is_current) {
+            self.update_leads(room, shape, part);
         }
-        let leads = &mut self.leads[shape.index()];
+        let Part { territory, leads } = &mut self.parts[part];
+        let leads = &mut leads[shape.index()];
         Search {
             room,
             shape,
             leads,
-            homes: self.territory.ranges(),
+            territory,
+            among: without_gpus.or(self.among.as_deref()),
             weights: self.weights,
-            among: self.among.as_deref(),
         }
     }
 
-    fn update_leads(&mut self, room: &Room, shape: ShapeId) {
-        if shape.index() >= self.leads.len() {
-            self.leads.resize(shape.index() + 1, Leads::default());
+    fn update_leads(&mut self, room: &Room, shape: ShapeId, part: usize) {
+        let leads = &mut self.parts[part].leads;
+        if shape.index() >= leads.len() {
+            leads.resize(shape.index() + 1, Leads::default());
         }
-        self.leads[shape.index()].update(room, &self.freed, self.generation, self.node_epoch);
-    }
-}
-
-impl Leads {
-    fn update(&mut self, room: &Room, freed: &VecDeque<Bits>, generation: u64, node_epoch: u64) {
-        let missed = (generation - self.generation) as usize;
-        if self.node_epoch != node_epoch {
-            self.eligible.clear();
-        }
-        if self.node_epoch != node_epoch || missed >= freed.len() {
-            self.blocks.clear();
-            self.blocks.resize(room.blocks().div_ceil(64), u64::MAX);
-        } else {
-            for freed in freed.iter().rev().skip(1).take(missed) {
-                self.blocks.iter_mut().zip(freed).for_each(|(blocks, freed)| *blocks |= freed);
-            }
-        }
-        (self.generation, self.node_epoch) = (generation, node_epoch);
-        (self.tightest, self.full_homes) = (Ties::default(), 0);
+        leads[shape.index()].update(room, &self.freed, self.generation, self.node_epoch);
     }
 }
 
@@ -379,18 +416,4 @@ impl Leads {
 fn emptiness(room: &Room, weights: [f32; 3], node: NodeId) -> f32 {
     let free = room.headroom(node);
     free[0] as f32 * weights[0] + free[1] as f32 * weights[1] + free[2] as f32 * weights[2]
-}
-
-#[inline]
-fn allowed(among: Option<&[u64]>, block: usize) -> u64 {
-    among.map_or(u64::MAX, |masks| masks.get(block).copied().unwrap_or(0))
-}
-
-/// The bits of the 64 positions from `64 * word` that lie in `range`.
-#[inline]
-fn within(word: usize, range: &Range<usize>) -> u64 {
-    let below = |position: usize| {
-        1u64.checked_shl(position.saturating_sub(word * 64).min(64) as u32).map_or(u64::MAX, |bit| bit - 1)
-    };
-    below(range.end) & !below(range.start)
 }

@@ -44,7 +44,8 @@ impl Hardware {
         let by_node: Vec<f32> =
             nodes().map(|own| (0..4).map(|at| weights[at] * own[at] / best[at]).sum()).collect();
         let mut is_new = vec![true; room.blocks()];
-        let visits = search.homes.iter().flat_map(|home| home.start / BLOCK..home.end.div_ceil(BLOCK));
+        let visits =
+            search.territory.ranges().iter().flat_map(|home| home.start / BLOCK..home.end.div_ceil(BLOCK));
         let mut blocks: Vec<_> = visits.filter(|block| std::mem::take(&mut is_new[*block])).collect();
         let best_in =
             |block: &usize| by_node[block * BLOCK..].iter().take(BLOCK).map(|own| own.to_bits()).max();

@@ -5,7 +5,9 @@ use std::ops::Range;
 use ohm_cellstate::{BLOCK, Charge, NodeId, Room, ShapeId, nodes_in};
 use smallvec::SmallVec;
 
-use super::{Gate, Leads, Ties, allowed, emptiness, within};
+use super::masks::{allowed, within};
+use super::{Gate, Leads, Ties, emptiness};
+use crate::territory::Territory;
 
 /// `spread` takes the emptiest node of this many blocks with room.
 const SPREAD_BLOCKS: usize = 4;
@@ -14,8 +16,9 @@ pub(super) struct Search<'a> {
     pub room: &'a Room,
     pub shape: ShapeId,
     pub leads: &'a mut Leads,
-    pub homes: &'a [Range<usize>],
+    pub territory: &'a Territory,
     pub weights: [f32; 3],
+    /// A mask for each block, or none for all nodes.
     pub among: Option<&'a [u64]>,
 }
 
@@ -28,15 +31,40 @@ impl Search<'_> {
 
     #[inline(never)]
     fn pack_afresh(&mut self, gate: &Gate<'_>) -> Option<Charge> {
-        for (visit, mut range) in self.homes.iter().cloned().enumerate().skip(self.leads.full_homes) {
+        let (charge, ties) = self.find_in_order(|search, block, mask, is_visit| {
+            search.best_in(block, mask, 1.0, is_visit, gate)
+        })?;
+        self.leads.tightest = ties;
+        Some(charge)
+    }
+
+    /// The nodes that admit the task, from as many of the first blocks as it takes to find so many.
+    pub fn sample(&mut self, wanted: usize, gate: &Gate<'_>) -> Vec<Charge> {
+        let mut found = Vec::new();
+        self.find_in_order(|_, block, mask, is_visit| {
+            let earlier = found.len();
+            found.extend(nodes_in(block, mask).filter_map(|node| gate.admit(node)));
+            if is_visit {
+                found[earlier..].reverse();
+            }
+            (found.len() >= wanted).then_some(())
+        });
+        found
+    }
+
+    /// Offers `find` each block with nodes that fit, those nodes, and whether they are in another's home.
+    #[inline(always)]
+    fn find_in_order<T>(&mut self, mut find: impl FnMut(&Self, usize, u64, bool) -> Option<T>) -> Option<T> {
+        for (visit, mut range) in
+            self.territory.ranges().iter().cloned().enumerate().skip(self.leads.full_homes)
+        {
             let is_own = visit == 0;
             let mut is_full = true;
             while let Some((block, mask)) =
                 if is_own { self.next_block(range.clone()) } else { self.last_block(range.clone()) }
             {
-                if let Some((charge, ties)) = self.best_in(block, mask, 1.0, !is_own, gate) {
-                    self.leads.tightest = ties;
-                    return Some(charge);
+                if let Some(found) = find(self, block, mask, !is_own) {
+                    return Some(found);
                 }
                 is_full = false;
                 if is_own { range.start = (block + 1) * BLOCK } else { range.end = block * BLOCK }
@@ -48,7 +76,7 @@ impl Search<'_> {
 
     /// The emptiest node of the first few blocks with room, from `cursor` on in the thread's home.
     pub fn spread(&mut self, cursor: usize, gate: &Gate<'_>) -> Option<Charge> {
-        let (home, others) = (&self.homes[0], self.homes[1..].iter().cloned());
+        let (home, others) = (&self.territory.ranges()[0], self.territory.ranges()[1..].iter().cloned());
         let start = home.start + cursor % home.len().max(1) / BLOCK * BLOCK;
         let mut found = SmallVec::<[Charge; SPREAD_BLOCKS]>::new();
         for (visit, mut range) in [start..home.end, home.start..start].into_iter().chain(others).enumerate() {

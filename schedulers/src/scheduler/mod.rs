@@ -41,7 +41,7 @@ pub struct Seating {
 }
 
 impl Seating {
-    fn scope(&self) -> Scope {
+    pub(crate) fn scope(&self) -> Scope {
         Scope::Thread { id: self.id, threads: self.spec.threads }
     }
 }
@@ -173,6 +173,7 @@ impl Scheduler {
             if let Some(affinity) = affinity {
                 affinity.observe(run, state, &mut backlog.surcharges);
             }
+            chooser.observe(run, state);
             match &run[0] {
                 Change::Placed(placement) | Change::Promoted(placement) => {
                     backlog.touch(placement.task.job);
@@ -227,7 +228,7 @@ impl Scheduler {
         let habits = self.policy.habits();
         (self.backlog, self.locality) = (Backlog::of(state, habits), Locality::new(habits.patience));
         self.least_in_cell = least_in_cell(state);
-        self.chooser.note_nodes_changed();
+        self.chooser.forget_nodes();
         self.affinity.iter_mut().for_each(|affinity| affinity.restart(state, &mut self.backlog));
     }
 

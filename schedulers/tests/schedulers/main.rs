@@ -4,6 +4,7 @@ mod fixture;
 mod flow;
 mod forecasts;
 mod fuzzy;
+mod gpus;
 mod interleavings;
 mod mincost;
 mod openb;

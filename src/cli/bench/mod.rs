@@ -1,5 +1,9 @@
 //! `ohm bench`.
 
+mod cluster;
+mod flow;
+mod pack;
+
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -8,7 +12,6 @@ use ohm_bench::{commit, conflicts, policies, service};
 use ohm_cellstate::Span;
 use ohm_cellstate::limits::{MAX_NODES, MAX_SCHEDULERS};
 
-use super::bench_flow;
 use super::output::{Output, titled_tables};
 use super::sim::{Page, advance, progress_bar};
 
@@ -28,7 +31,7 @@ pub enum BenchCommand {
         seed: u64,
     },
     /// Cluster the rows of a file as nodes are clustered by their hardware, and time it
-    Cluster(super::bench_cluster::Args),
+    Cluster(cluster::Args),
     /// Conflict rates: ohm, plain Omega and the other architectures in the simulator, and real threads racing
     Conflicts {
         /// Simulated figures are means over so many
@@ -45,13 +48,15 @@ pub enum BenchCommand {
         report: Option<PathBuf>,
     },
     /// Solve a DIMACS file with the flow policy's solver, cold and in warm rounds
-    Flow(bench_flow::Args),
+    Flow(flow::Args),
+    /// How much of a cell's GPUs can be given out: the openb packing test
+    Pack(pack::Args),
     /// Every policy on the same work in the simulator, sharing beside static partitions, and each policy's speed
     Policies {
         /// A directory with public traces; without it only generated work runs
         #[arg(long, value_name = "DIR")]
         traces: Option<PathBuf>,
-        /// Run only these, such as mixed,locality,partitions,speed
+        /// Run only these, such as mixed,locality,partitions,speed,race
         #[arg(long, value_name = "NAMES", value_delimiter = ',')]
         only: Vec<String>,
         /// Simulated figures are means over so many
@@ -104,7 +109,7 @@ pub async fn run(command: BenchCommand, output: Output) -> Result<()> {
             })?,
             ToString::to_string,
         ),
-        BenchCommand::Cluster(args) => super::bench_cluster::run(&args, output),
+        BenchCommand::Cluster(args) => cluster::run(&args, output),
         BenchCommand::Conflicts { seeds, until, duration, report } => {
             let (settings, page) =
                 (conflicts::Settings { seeds, until, race: duration.into() }, Page::create(report, &[])?);
@@ -114,7 +119,8 @@ pub async fn run(command: BenchCommand, output: Output) -> Result<()> {
             page.write(|| findings.report())?;
             output.print(&findings.document(), |_| titled_tables(findings.tables()))
         }
-        BenchCommand::Flow(args) => bench_flow::run(args, output),
+        BenchCommand::Flow(args) => flow::run(args, output),
+        BenchCommand::Pack(args) => pack::run(args, output),
         BenchCommand::Policies { traces, only, seeds, scale, duration, report } => {
             let page = Page::create(report, &[])?;
             let settings = policies::Settings { traces, only, seeds, scale, duration: duration.into() };

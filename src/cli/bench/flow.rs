@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use ohm_bench::flow::{self, Rounds};
 
-use super::output::{Output, note};
+use crate::cli::output::{Output, note};
 
 #[derive(clap::Args)]
 pub struct Args {

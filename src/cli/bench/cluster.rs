@@ -6,7 +6,7 @@ use anyhow::Result;
 use ohm_bench::cluster;
 use ohm_bench::trace::features::Features;
 
-use super::output::{Output, note};
+use crate::cli::output::{Output, note};
 
 #[derive(clap::Args)]
 pub struct Args {
