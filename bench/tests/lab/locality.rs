@@ -88,3 +88,43 @@ fn room_that_is_cleared_for_a_task_is_not_passed_up() {
     let attempts = follow(&format!("{CELL}{jobs}"), "", None).1;
     assert_eq!(attempts.iter().find(|own| own.job == "reader").unwrap().start, 71.0);
 }
+
+/// Other work comes and goes all the time, so waiting for a node would seem to pay.
+fn start_under_flow(tables: &str) -> f64 {
+    let cell = "until = 99\n[[scheduler]]\nname = 's'\npolicy = 'flow'\nqueues = ['a', 'b']\n[[node]]\ncount = 10\ncpu = 4\n\
+        [[job]]\nqueue = 'b'\ncount = 4\nduration = 999\nselector = { node = 'n-9' }\n[[workload]]\nqueue = 'b'\ngap = 0.1\nduration = 1\n\
+        [[job]]\nname = 'reader'\nqueue = 'a'\nat = 40\nduration = 1\ninputs = [{ size = '1G', nodes = ['n-9'] }]\n";
+    let attempts = follow(&format!("{cell}{tables}"), "", None).1;
+    attempts.iter().find(|own| own.job == "reader").unwrap().start
+}
+
+#[test]
+fn flow_does_not_wait_under_a_guarantee_or_for_a_node_that_cannot_serve_it() {
+    assert_eq!(start_under_flow(""), 70.0);
+    assert_eq!(start_under_flow("[[queue]]\nname = 'a'\nguarantee = '50%'\n"), 40.0);
+    assert_eq!(start_under_flow("gpu = 1\n[[node]]\nname = 'g'\ncpu = 99\ngpu = 1\n"), 40.0);
+    assert_eq!(start_under_flow("count = 999\n"), 40.0);
+}
+
+#[test]
+fn under_flow_larger_tasks_with_no_input_keep_off_the_nodes_that_others_want() {
+    let inputs = (0..16).map(|task| format!("{{ size = '4G', nodes = ['n-{}'] }}", task % 4)).join(", ");
+    let jobs = format!(
+        "[[scheduler]]\nname = 's'\npolicy = 'flow'\nqueues = ['default']\n[[node]]\ncount = 20\ncpu = 4\n\
+        [[job]]\ncount = 8\ncpu = 2\nduration = 600\n[[job]]\ncount = 16\nduration = 20\ninputs = [{inputs}]\n"
+    );
+    assert_eq!(run(&jobs, "", 1).local_input_fraction, Some(1.0));
+}
+
+#[test]
+fn only_so_many_jobs_pass_up_room_at_once() {
+    let reader = "[[job]]\nat = 40\nduration = 50\ninputs = [{ size = '9G', nodes = ['n-0'] }]\n";
+    let jobs = format!(
+        "[[node]]\ncount = 300\ncpu = 1\n[[job]]\ncount = 3000\nduration = 3\n{}",
+        reader.repeat(200)
+    );
+    for policy in ["fair", "flow"] {
+        let attempts = follow(&jobs, &format!("job.queue={policy}"), None).1;
+        assert_eq!(attempts.iter().filter(|own| own.start > 40.0).count(), 128, "{policy}");
+    }
+}

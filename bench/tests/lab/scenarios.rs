@@ -486,3 +486,16 @@ fn a_slow_queue_of_whole_nodes_reaches_its_share() {
     }
     assert!(shares.as_flattened().iter().all(|share| (45.0..=55.0).contains(share)), "{shares:?}");
 }
+
+#[test]
+fn a_hold_is_not_asked_for_and_given_up_for_ever_at_one_instant() {
+    let scenario = "scheduler = [{ name = 's', policy = 'fair', queues = ['a', 'b'] }]\nqueue = [{ name = 'b', weight = 2 }]\n\
+        node = [{ count = 2, cpu = 8 }, { name = 'm', count = 6, cpu = 4, memory = '16Gi', net_speed = 0.5 }]\n\
+        [[job]]\nqueue = 'b'\ncount = 60\ncpu = 2\nduration = 600\n\
+        [[job]]\nqueue = 'a'\nat = 144\ncount = 300\nmemory = '6Gi'\nduration = 1\n\
+        [[job]]\nqueue = 'a'\nuser = 'w'\ncount = 60\nmemory = '1Gi'\nduration = 600\nprofile = 'network'\n\
+        inputs = [{ size = '1Ki', nodes = ['m-2'] }]\n";
+    let (sender, result) = std::sync::mpsc::channel();
+    std::thread::spawn(move || sender.send(run(scenario, "", 1).jobs_succeeded));
+    assert_eq!(result.recv_timeout(std::time::Duration::from_secs(60)), Ok(3));
+}

@@ -237,6 +237,12 @@ impl Chooser {
         slots >= tasks.into()
     }
 
+    /// All the nodes that have the room, unless they are more than `most`.
+    pub fn few_fitting(&mut self, room: &Room, shape: ShapeId, most: usize) -> Option<Vec<NodeId>> {
+        let nodes = Vec::from_iter(self.search(room, shape).fitting(0..room.node_slots()).take(most + 1));
+        (nodes.len() <= most).then_some(nodes)
+    }
+
     /// Whether any node that takes work has these amounts free.
     pub fn has_room_for(&mut self, room: &Room, amounts: &Amounts) -> bool {
         let (known_for, leads) = &mut self.least;
@@ -308,24 +314,14 @@ impl Chooser {
     }
 
     /// Uniform among the admitted nodes of the range.
-    fn draw(
-        &mut self,
-        room: &Room,
-        shape: ShapeId,
-        mut range: Range<usize>,
-        gate: &Gate<'_>,
-    ) -> Option<Charge> {
+    fn draw(&mut self, room: &Room, shape: ShapeId, range: Range<usize>, gate: &Gate<'_>) -> Option<Charge> {
         let draws = if range.is_empty() { 0 } else { BLIND_DRAWS };
         let drawn = (0..draws).map(|_| self.rng.random_range(range.clone()));
         let mut drawn = drawn.map(NodeId::from_index).filter(|node| is_allowed(self.among.as_deref(), *node));
         if let Some(charge) = drawn.find_map(|node| gate.admit(node)) {
             return Some(charge);
         }
-        let (mut search, mut nodes) = (self.search(room, shape), Vec::new());
-        while let Some((block, mask)) = search.next_block(range.clone()) {
-            nodes.extend(nodes_in(block, mask));
-            range.start = (block + 1) * BLOCK;
-        }
+        let mut nodes = Vec::from_iter(self.search(room, shape).fitting(range));
         std::iter::from_fn(|| {
             (!nodes.is_empty()).then(|| nodes.swap_remove(self.rng.random_range(0..nodes.len())))
         })

@@ -122,6 +122,14 @@ impl Search<'_> {
         })
     }
 
+    /// The nodes in the range that fit.
+    pub fn fitting(mut self, mut range: Range<usize>) -> impl Iterator<Item = NodeId> {
+        let blocks = std::iter::from_fn(move || {
+            self.next_block(range.clone()).inspect(|(block, _)| range.start = (block + 1) * BLOCK)
+        });
+        blocks.flat_map(|(block, mask)| nodes_in(block, mask))
+    }
+
     pub fn last_block(&mut self, nodes: Range<usize>) -> Option<(usize, u64)> {
         let blocks = nodes.start / BLOCK..nodes.end.div_ceil(BLOCK);
         (blocks.start / 64..blocks.end.div_ceil(64)).rev().find_map(|word| {

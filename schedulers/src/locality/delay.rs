@@ -1,7 +1,7 @@
 //! How long it pays to wait for room near the input: by the odds (delay scheduling; Zaharia et al., EuroSys 2010), or by cost.
 
 use ohm_cellstate::limits::MAX_SPAN;
-use ohm_cellstate::{Input, Job, Room, Span, StageId, StageIndex, TaskIndex, Time};
+use ohm_cellstate::{Input, Job, NodeId, Room, Span, Stage, StageId, StageIndex, TaskIndex, Time};
 use rustc_hash::FxHashSet;
 
 use super::sites::NodeSet;
@@ -12,6 +12,10 @@ const LONGEST_WAIT: Span = Span::from_secs(10);
 const RATE_WINDOW: Span = Span::from_secs(30);
 /// A stage that has started tasks, and for this many rounds has had no use for far room, has had all that it waited for.
 const CONTENT_AFTER_ROUNDS: u64 = 8;
+/// One that waits by cost for few nodes may only have had no turn. It has when so many in a row have started there.
+const CONTENT_AFTER_TASKS: u32 = 8;
+/// Every round tries again those that wait. Where so many do, their nodes are in too great a demand anyway.
+const MOST_PASSING: usize = 128;
 const INPUTS_SAMPLED: usize = 256;
 
 const LONGEST_WAIT_BY_COST: Span = Span::from_secs(30);
@@ -65,6 +69,8 @@ pub(super) struct Holdout {
     tasks: u32,
     /// When it last met room that was far from its input.
     round: u64,
+    /// How many have started by their input since.
+    near_starts: u32,
     /// A good part of the nodes have input for it.
     is_spread: bool,
 }
@@ -137,7 +143,10 @@ impl Locality {
         now: Time,
     ) -> Option<Time> {
         let is_listed = listed_input(job.stage(stage)).is_some();
-        if is_listed && spot.distance == Distance::Node || !self.patience.applies_to(job, stage) {
+        if is_listed && spot.distance == Distance::Node
+            || !self.patience.applies_to(job, stage)
+            || self.passes >= MOST_PASSING
+        {
             return None;
         }
         let until = match self.hold_out(room, job, stage, now).terms {
@@ -154,7 +163,14 @@ impl Locality {
                 )
             }
         };
+        self.passes += usize::from(now < until);
         (now < until).then_some(until)
+    }
+
+    pub(super) fn note_start(&mut self, stage: StageId, distance: Distance) {
+        if let Some(Holdout { near_starts, .. }) = self.waits.get_mut(&stage) {
+            *near_starts = if distance == Distance::Node { *near_starts + 1 } else { 0 };
+        }
     }
 
     /// The longest read that a stage would accept now, sooner than wait. None if it would accept any.
@@ -168,7 +184,7 @@ impl Locality {
     }
 
     fn hold_out(&mut self, room: &Room, job: &Job, stage: StageIndex, now: Time) -> Holdout {
-        let holdout = Holdout { round: self.rounds, ..self.holdout(room, job, stage, now) };
+        let holdout = Holdout { round: self.rounds, near_starts: 0, ..self.holdout(room, job, stage, now) };
         self.waits.insert(StageId { job: job.id, stage }, holdout);
         holdout
     }
@@ -176,31 +192,36 @@ impl Locality {
     /// The one that the stage is in, or would begin now.
     fn holdout(&mut self, room: &Room, job: &Job, stage: StageIndex, now: Time) -> Holdout {
         let (tasks, round, own) = (job.ready_tasks(stage), self.rounds, job.stage(stage));
-        let goes_on = |own: &&Holdout| own.tasks == tasks || round <= own.round + CONTENT_AFTER_ROUNDS;
+        let goes_on = |own: &&Holdout| match own.terms {
+            Terms::Cost { .. } if !own.is_spread => own.near_starts < CONTENT_AFTER_TASKS,
+            _ => own.tasks == tasks || round <= own.round + CONTENT_AFTER_ROUNDS,
+        };
         if let Some(holdout) = self.waits.get(&StageId { job: job.id, stage }).filter(goes_on) {
             return *holdout;
         }
         let terms = match listed_input(own) {
-            Some(input) => self.terms_for_copies(room, input, now),
+            Some(input) => self.terms_for_copies(room, own, input, now),
             None => self.terms_for_output(room, job, stage, now),
         };
-        let inputs = own.waiting.iter().take(INPUTS_SAMPLED).filter_map(|task| own.spec.input(task));
-        let is_spread =
-            4 * FxHashSet::from_iter(inputs.flat_map(|input| &input.nodes)).len() >= self.map(room).ids.len();
-        Holdout { terms, tasks, round, is_spread }
+        let is_spread = 4 * FxHashSet::from_iter(next_inputs(own).flat_map(|input| &input.nodes)).len()
+            >= self.map(room).ids.len();
+        Holdout { terms, tasks, round, near_starts: 0, is_spread }
     }
 
-    fn terms_for_copies(&mut self, room: &Room, input: &Input, now: Time) -> Terms {
+    fn terms_for_copies(&mut self, room: &Room, stage: &Stage, input: &Input, now: Time) -> Terms {
         let (rate, patience, map) = (self.release_rate(now), self.patience, self.map(room));
-        let on_node = map.part(map.copies(input).count());
+        let is_usable = |node: &NodeId| room.is_open(*node) && room.could_hold(stage.shape, *node).is_ok();
+        let on_node = |input| map.part(map.copies(input).filter(is_usable).count());
         if patience == Patience::ByCost {
-            return FOR_COPIES.terms(Span::ZERO, mean_wait(rate, on_node), now);
+            let next = next_inputs(stage).next().unwrap_or(input);
+            let rivals = next_inputs(stage).filter(|other| other.nodes == next.nodes).count().max(1);
+            return FOR_COPIES.terms(Span::ZERO, mean_wait(rate, on_node(next) / rivals as f64), now);
         }
         let mut in_racks = NodeSet::default();
         map.copies(input)
             .for_each(|node| in_racks.insert_all(&map.racks[map.rack_of[node.index()] as usize]));
         let [near, far] = [Distance::Rack, Distance::Anywhere].map(|distance| distance.read(input));
-        let for_node = now + worthwhile_wait(rate, on_node, far);
+        let for_node = now + worthwhile_wait(rate, on_node(input), far);
         Terms::Odds {
             for_node,
             for_rack: for_node + worthwhile_wait(rate, map.part(in_racks.len()), far - near),
@@ -227,6 +248,10 @@ impl Locality {
             });
         FOR_OUTPUT.terms(read, wait, now)
     }
+}
+
+fn next_inputs(stage: &Stage) -> impl Iterator<Item = &Input> {
+    stage.waiting.iter().take(INPUTS_SAMPLED).filter_map(|task| stage.spec.input(task))
 }
 
 /// Until room comes free on one of a part of the nodes.

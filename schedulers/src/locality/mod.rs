@@ -66,6 +66,8 @@ pub(crate) struct Locality {
     /// Counts those in or after which room was handed out.
     rounds: u64,
     has_seen_placement: bool,
+    /// How many stages have passed up room in this round.
+    passes: usize,
     /// Drafted in this round, or evicted or failed since the last: tasks that may have to be listed again.
     taken: FxHashSet<TaskId>,
     /// Per second, as of a time, and how many have come free since.
@@ -120,6 +122,7 @@ impl Locality {
 
     /// Before a round.
     pub fn refresh(&mut self, state: &State) {
+        self.passes = 0;
         self.rounds += u64::from(std::mem::take(&mut self.has_seen_placement));
         let mut taken = if self.taken.is_empty() { return } else { Vec::from_iter(self.taken.drain()) };
         taken.sort_unstable_by_key(|task| Reverse(*task));
@@ -175,6 +178,7 @@ impl Locality {
     /// Says which task takes a spot, if the stage's tasks differ.
     pub fn take(&mut self, job: &Job, index: StageIndex, spot: &Spot) -> Option<TaskIndex> {
         let (id, stage) = (StageId { job: job.id, stage: index }, job.stage(index));
+        self.note_start(id, spot.distance);
         self.sites.entry(id).and_modify(|sites| sites.last = spot.charge.node);
         let next = || stage.waiting.iter().find(|task| !self.taken.contains(&id.task(*task)));
         let task = has_inputs_of_their_own(stage).then(|| spot.task.or_else(next)).flatten()?;

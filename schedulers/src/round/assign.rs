@@ -1,6 +1,6 @@
 //! For a policy that plans many tasks together: a survey of who is due the free room, and drafts at chosen sites.
 
-use ohm_cellstate::{Pick, QueueId, StageId, Standing, Start, State, TaskIndex};
+use ohm_cellstate::{Pick, StageId, Start, TaskIndex};
 use rustc_hash::FxHashMap;
 
 use super::Walk;
@@ -20,12 +20,19 @@ pub(crate) struct Quota {
 
 impl Round<'_> {
     /// Takes the turns for up to `most` tasks with no regard to their input, says who got how many, in the order of
-    /// their first turns, and undoes it all. Nothing may have been drafted yet.
-    pub(crate) fn survey(&mut self, most: usize) -> Vec<Quota> {
+    /// their first turns, and undoes it all. Nothing may have been drafted yet. A stage with a cap takes no more.
+    pub(crate) fn survey(&mut self, most: usize, mut caps: FxHashMap<StageId, u32>) -> Vec<Quota> {
         let limits = (self.budget, self.most_jobs);
         (self.budget, self.most_jobs, self.walk.is_survey) = (most, usize::MAX, true);
         while let Some(user) = self.next_user() {
-            self.serve(user);
+            match self.front(user).and_then(|(head, _)| caps.get_mut(&head.stage)) {
+                None => self.serve(user),
+                Some(0) => self.pass(user),
+                Some(left) => {
+                    *left -= 1;
+                    self.serve_one(user);
+                }
+            }
         }
         self.close_shortlist();
         (self.budget, self.most_jobs) = limits;
@@ -53,8 +60,7 @@ impl Round<'_> {
             .note_freed(self.replica.drafted().iter().filter_map(|(_, charge)| Some(charge.as_ref()?.node)));
         while let Some(&(ask, _)) = self.replica.drafted().last() {
             self.replica.undo_draft(self.replica.drafted().len() - 1);
-            let queue = self.state().room().ledger().account(ask.account).queue;
-            quotas[places[&ask.stage]].guaranteed += u32::from(is_under_guarantee(self.state(), queue));
+            quotas[places[&ask.stage]].guaranteed += u32::from(self.is_under_guarantee(ask.stage));
         }
         self.chooser.refresh(self.replica.state().room());
         quotas
@@ -113,12 +119,4 @@ impl Round<'_> {
         self.claim_drafts(line, stage, self.replica.drafted().len() - 1, 1);
         true
     }
-}
-
-fn is_under_guarantee(state: &State, leaf: QueueId) -> bool {
-    state.layout().ancestry(leaf).any(|(id, queue)| {
-        id != QueueId::ROOT
-            && queue.guarantee.is_some()
-            && matches!(state.room().ledger().standing(id), Standing::Under(_))
-    })
 }

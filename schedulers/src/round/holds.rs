@@ -106,7 +106,7 @@ impl Round<'_> {
 
     /// A queue of large tasks can keep starting them in the room of its own, and yet never reach its share, since what
     /// others free is too small. This is how many it lacks beside a queue that is being served, once it has waited long.
-    fn tasks_behind(&self, id: LineId) -> u32 {
+    pub(super) fn tasks_behind(&self, id: LineId) -> u32 {
         let (line, room) = (self.line(id), self.state().room());
         if self.now < line.formed + PATIENCE
             || self.asks_at_most(id, self.least_in_cell)

@@ -10,7 +10,7 @@ mod walk;
 use ohm_cellstate::placeable::{must_start, obstacle};
 use ohm_cellstate::{
     Ask, Charge, Claim, Job, JobId, NodeId, NodeState, Pick, QueueId, Refusal, Replica, ShapeId, StageId,
-    StandingClaim, Start, State, Time, Transaction,
+    Standing, StandingClaim, Start, State, Time, Transaction,
 };
 use rustc_hash::FxHashSet;
 
@@ -21,7 +21,7 @@ use crate::affinity::Affinity;
 use crate::backlog::Backlog;
 use crate::chooser::{Chooser, Gate};
 use crate::locality::{Locality, Spot, has_preference};
-use crate::{Candidate, Distance, Line, LineId, Ranked, Wait};
+use crate::{Candidate, Distance, Line, LineId, Patience, Ranked, Wait};
 
 /// How much one round may draft.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -181,8 +181,24 @@ impl Round<'_> {
     }
 
     /// Room that is held for a task, or has been cleared for it, is not passed up.
-    pub(crate) fn waits_for_input(&self, stage: StageId) -> bool {
+    pub(crate) fn may_hold_out(&self, stage: StageId) -> bool {
         self.backlog.habits.waits_for_input && !self.has_hold(stage)
+    }
+
+    /// Whether its next task would. By cost, a guarantee is a bound that no read outweighs.
+    fn waits_for_input(&self, stage: StageId) -> bool {
+        self.may_hold_out(stage)
+            && (self.backlog.habits.patience == Patience::ByOdds || !self.is_under_guarantee(stage))
+    }
+
+    /// Whether its queue, or one above that, has less than it is guaranteed.
+    fn is_under_guarantee(&self, stage: StageId) -> bool {
+        let ledger = self.state().room().ledger();
+        ledger.layout().ancestry(self.job(stage).queue).any(|(id, queue)| {
+            id != QueueId::ROOT
+                && queue.guarantee.is_some()
+                && matches!(ledger.standing(id), Standing::Under(_))
+        })
     }
 
     fn has_hold(&self, stage: StageId) -> bool {

@@ -52,7 +52,7 @@ impl Round<'_> {
         // Whatever the policy, the line that it would serve first in each queue is not passed over for ever.
         let blocked = self.backlog.line(line);
         if blocked.unholdable_until <= self.now && self.plan.rehearsed.insert(blocked.queue()) {
-            self.hold_if_starving(line);
+            self.hold_before_rehearsal(line);
         }
         if self.job(stage).gang {
             // It can have no standing claim, but it has had its turn.
@@ -65,6 +65,16 @@ impl Round<'_> {
             self.replica.draft_unplaced(ask);
         }
         Ok(())
+    }
+
+    /// Rehearsed tasks must not make a queue look behind: the next round would give the hold up, and ask for it again.
+    fn hold_before_rehearsal(&mut self, line: LineId) {
+        let drafted = self.replica.drafted();
+        let unplaced = drafted.iter().rev().take_while(|(_, charge)| charge.is_none()).map(|(ask, _)| *ask);
+        let set_aside = if self.tasks_behind(line) > 0 { Vec::from_iter(unplaced) } else { Vec::new() };
+        self.replica.undo_draft(drafted.len() - set_aside.len());
+        self.hold_if_starving(line);
+        set_aside.into_iter().rev().for_each(|ask| self.replica.draft_unplaced(ask));
     }
 
     /// Adds rehearsed tasks to the standing claims.

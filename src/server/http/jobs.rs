@@ -6,6 +6,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use ohm_cellstate::{Job, JobId, Span, Target, WorkState, require};
+use ohm_schedulers::Reason;
 use serde::Deserialize;
 use tokio::time::Instant;
 
@@ -128,7 +129,9 @@ pub async fn why(
     });
     let (draft, target) = draft.await?;
     let mut why = draft.complete(&app).await;
-    if query.forecast && why.reasons.iter().any(|entry| entry.state == WorkState::Pending) {
+    // A forecast's schedulers have not seen how often room comes free, and so would not wait for any near the input.
+    let is_foreseeable = why.reasons.iter().all(|entry| entry.reason != Reason::Locality);
+    if query.forecast && is_foreseeable && why.reasons.iter().any(|entry| entry.state == WorkState::Pending) {
         // It may have started meanwhile. The reasons stand without a forecast, so no failure here spoils them.
         let still_waiting = move |durable: &Durable<'_>| {
             let found = targets::find_target(target, durable.state, durable.store)?;

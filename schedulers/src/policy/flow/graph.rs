@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use ohm_cellstate::{Ask, Job, Room, Span, StageId, TaskIndex};
+use ohm_cellstate::{Ask, Job, NodeId, Room, Span, StageId, TaskIndex};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
@@ -24,8 +24,10 @@ const STEEP: Cost = 4 * LONGEST_READ.0;
 const CANDIDATES_PER_TASK: usize = 4;
 const SPARE_CANDIDATES: usize = 4;
 /// Sites that no task names any more are let go when there are this many for each task, by starting afresh.
-const SITES_PER_TASK: usize = 16;
-const SPARE_SITES: usize = 256;
+const SITES_PER_TASK: usize = 8;
+const SPARE_SITES: usize = 32;
+/// Counting one free node's slots takes about as long as searching so many blocks for each site.
+const BLOCKS_PER_NODE_COUNTED: usize = 8;
 
 #[derive(Debug, Default)]
 pub(super) struct Graph {
@@ -72,7 +74,7 @@ impl Graph {
         let (state, now) = (round.replica.state(), round.now());
         let waiting = |quota: &Quota| {
             let (job, ready) = (state.job(quota.stage.job)?, round.backlog.undrafted(quota.stage));
-            let may_wait = round.waits_for_input(quota.stage);
+            let may_wait = round.may_hold_out(quota.stage);
             (ready > 0).then_some((Quota { tasks: quota.tasks.min(ready), ..*quota }, job, may_wait))
         };
         let quotas = Vec::from_iter(quotas.iter().filter_map(waiting));
@@ -91,7 +93,10 @@ impl Graph {
             self.enter(&mut view, job, quota, waiting_cost.flatten(), &job.ask(quota.stage.stage, now));
         }
         if let Some((quota, job, _)) = quotas.first() {
-            self.count_slots(&mut view, &job.ask(quota.stage.stage, now), due);
+            let ask = job.ask(quota.stage.stage, now);
+            let few = self.outlets.len() * view.room.blocks().div_ceil(BLOCKS_PER_NODE_COUNTED);
+            let free = round.chooser.few_fitting(view.room, ask.shape, few);
+            self.count_slots(&mut view, &ask, due, free);
         }
         self.network.solve(budget).ok()?;
         let mut assignments =
@@ -195,22 +200,28 @@ impl Graph {
     }
 
     /// The quotas fit the cell together, so only nodes and racks can run out. To count past `enough` is no use.
-    fn count_slots(&mut self, view: &mut View<'_>, ask: &Ask, enough: usize) {
-        let (room, enough) = (view.room, enough as Units);
+    /// `free` has all the nodes with room if they are few, which spares searching every full rack to its end.
+    fn count_slots(&mut self, view: &mut View<'_>, ask: &Ask, enough: usize, free: Option<Vec<NodeId>>) {
+        let (room, mut by_rack) = (view.room, FxHashMap::<Site, Units>::default());
+        for node in free.iter().flatten() {
+            *by_rack.entry(view.locality.around(room, Site::Node(*node))).or_default() +=
+                Units::from(room.slots(ask, *node));
+        }
         for &(site, arc) in &self.outlets {
             let slots = match site {
                 Site::Node(node) => room.slots(ask, node).into(),
-                Site::Rack(rack) => {
-                    let (mut nodes, mut slots) =
-                        (view.locality.map(room).fitting(rack, room, &room.shape(ask.shape).demand), 0);
-                    while slots < enough
+                Site::Rack(rack) if free.is_none() => {
+                    let mut nodes =
+                        view.locality.map(room).fitting(rack, room, &room.shape(ask.shape).demand);
+                    let mut slots = 0;
+                    while slots < enough as Units
                         && let Some(node) = nodes.next()
                     {
                         slots += Units::from(room.slots(ask, node));
                     }
                     slots
                 }
-                Site::Anywhere => enough,
+                _ => by_rack.get(&site).copied().unwrap_or(0),
             };
             self.network.set_capacity(arc, slots);
         }

@@ -20,12 +20,17 @@ use crate::{Habits, Policy, Round, SchedulerSpec};
 const MOST_PLANNED: usize = 1 << 18;
 /// A plan takes several rounds to propose. What is left of it after this long was made for a cell that has moved on.
 const PLAN_LIFETIME: Span = Span::from_secs(1);
+/// A stage that has passed up this much room is surveyed for only twice what it took and a few more, until it takes all
+/// that. Otherwise each round would count out the same room to it again.
+const MUCH_PASSED: u32 = 32;
+const SPARE_QUOTA: u32 = 4;
 
 pub(super) fn build(spec: &SchedulerSpec) -> Box<dyn Policy> {
     Box::new(Flow {
         habits: Habits { patience: Patience::ByCost, ..fair::habits(spec) },
         budget: Work(spec.work_budget),
         graphs: FxHashMap::default(),
+        caps: FxHashMap::default(),
         steps: VecDeque::new(),
         expires: None,
         map_epoch: 0,
@@ -53,6 +58,7 @@ struct Flow {
     budget: Work,
     /// A capacity has one dimension, so each shape has a graph, in which a node holds as many as fit.
     graphs: FxHashMap<ShapeId, Graph>,
+    caps: FxHashMap<StageId, u32>,
     /// What is left of the plan.
     steps: VecDeque<Step>,
     /// Set by the first round that goes on with the plan, so that a slow solve does not outlast it.
@@ -80,6 +86,7 @@ impl Policy for Flow {
         match &run[0] {
             Change::JobFinished(job) if let Some(job) = state.job(*job) => {
                 for (id, stage) in job.stage_ids().zip(&job.stages) {
+                    self.caps.remove(&id);
                     if self.graphs.get_mut(&stage.shape).is_some_and(|graph| !graph.forget(id)) {
                         self.graphs.remove(&stage.shape);
                     }
@@ -92,6 +99,7 @@ impl Policy for Flow {
 
     fn restart(&mut self, _: &State) {
         self.graphs.clear();
+        self.caps.clear();
         self.steps.clear();
     }
 }
@@ -113,23 +121,28 @@ impl Flow {
         if !round.replica.drafted().is_empty() {
             return round.adjourn();
         }
-        let quotas = round.survey(MOST_PLANNED);
+        let quotas = round.survey(MOST_PLANNED, self.caps.clone());
         // For one task, the nearest room is the optimum.
         if !matches!(quotas[..], [] | [Quota { tasks: 1, .. }]) {
-            self.plan(quotas, round.state());
+            self.plan(quotas, round);
             self.follow(round, &mut budget);
         }
     }
 
-    /// The largest go first, so that the small do not break up the room that they are due.
-    fn plan(&mut self, mut quotas: Vec<Quota>, state: &State) {
+    /// The largest go first, so that the small do not break up the room that they are due. But tasks with no input go
+    /// last if they are sure of room anyway, and so keep off the nodes that others want.
+    fn plan(&mut self, mut quotas: Vec<Quota>, round: &mut Round<'_>) {
+        let (state, tasks) = (round.replica.state(), quotas.iter().map(|quota| quota.tasks).sum());
+        let mut has_plenty = FxHashMap::default();
         let job = |quota: &Quota| state.job(quota.stage.job).expect("it has just been surveyed");
         let kind = |quota: &Quota| {
             (job(quota).stage(quota.stage.stage).shape, !has_preference(job(quota), quota.stage.stage))
         };
         quotas.sort_by_cached_key(|quota| {
-            let (demand, all) = (&state.room().shape(kind(quota).0).demand, state.room().ledger().capacity());
-            (Reverse(demand.dominant_share(all, Milli::ONE)), kind(quota))
+            let (room, (shape, is_plain)) = (state.room(), kind(quota));
+            let plenty = || round.chooser.may_fit_all(room, shape, tasks);
+            let size = room.shape(shape).demand.dominant_share(room.ledger().capacity(), Milli::ONE);
+            (is_plain && *has_plenty.entry(shape).or_insert_with(plenty), Reverse(size), shape, is_plain)
         });
         for alike in quotas.chunk_by(|a, b| kind(a) == kind(b)) {
             match kind(&alike[0]) {
@@ -160,17 +173,31 @@ impl Flow {
                     }
                 }
                 Step::Solve(shape, quotas) => {
-                    let steps: Vec<_> =
-                        match self.graphs.entry(shape).or_default().solve(round, &quotas, budget) {
-                            Some(assignments) => assignments.into_iter().map(Step::Assign).collect(),
-                            None => {
-                                round.plan.budgets_spent += 1;
-                                quotas.iter().map(|quota| Step::Place(quota.stage, quota.tasks)).collect()
-                            }
-                        };
+                    let steps = self.solve(round, shape, &quotas, budget);
                     steps.into_iter().rev().for_each(|step| self.steps.push_front(step));
                 }
             }
         }
+    }
+
+    fn solve(
+        &mut self,
+        round: &mut Round<'_>,
+        shape: ShapeId,
+        quotas: &[Quota],
+        budget: &mut Work,
+    ) -> Vec<Step> {
+        let Some(assignments) = self.graphs.entry(shape).or_default().solve(round, quotas, budget) else {
+            round.plan.budgets_spent += 1;
+            return quotas.iter().map(|quota| Step::Place(quota.stage, quota.tasks)).collect();
+        };
+        let mut taken = FxHashMap::<StageId, u32>::default();
+        assignments.iter().for_each(|own| *taken.entry(own.stage).or_default() += 1);
+        for Quota { stage, tasks, .. } in quotas {
+            let taken = taken.get(stage).copied().unwrap_or(0);
+            let least_passed = if self.caps.remove(stage).is_some() { 1 } else { MUCH_PASSED };
+            self.caps.extend((tasks - taken >= least_passed).then_some((*stage, 2 * taken + SPARE_QUOTA)));
+        }
+        assignments.into_iter().map(Step::Assign).collect()
     }
 }
