@@ -118,7 +118,7 @@ fn a_task_waits_by_the_size_of_its_input_and_its_room_is_lent() {
     d.cancel(jobs[0]);
     d.end_all(jobs[0], Exit::SUCCESS);
     let waits = [1, 2].map(|at| d.wait_of(jobs[at], |_| {}));
-    assert!((10..=17).contains(&waits[0]) && (30..=31).contains(&(waits[0] + waits[1])), "{waits:?}");
+    assert!((15..=21).contains(&waits[0]) && (30..=31).contains(&(waits[0] + waits[1])), "{waits:?}");
 }
 
 #[test]
