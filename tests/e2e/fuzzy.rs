@@ -1,7 +1,7 @@
 //! Unlike nodes: their clusters, and profiles that are learnt from real processes.
 
 use std::io::Write;
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 
 use serde_json::json;
 
@@ -69,6 +69,32 @@ fn a_profile_is_learnt_from_what_a_process_does_and_the_next_run_goes_by_it() {
     sender.join().unwrap();
     c.ok("run -- sleep 0.5");
     assert!(c.json("status last")["stages"][0]["profile"].is_null());
+}
+
+#[test]
+fn the_traffic_of_other_programs_is_not_learnt_by_a_task_that_sleeps_or_has_no_connection() {
+    let c = Cluster::serving("");
+    let _agent = c.agent("--name n --cpu 2 --memory 1Gi");
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let (mut near, mut far) = (TcpStream::connect(address).unwrap(), listener.accept().unwrap().0);
+    let port = address.port();
+    let jobs = [
+        c.submit(&format!("-- sh: bash -c 'exec sleep 3 3< /dev/tcp/127.0.0.1/{port}'")),
+        c.submit("-- sh: for i in 1 2 3 4 5 6 7 8 9 10; do sleep 0.3; done"),
+    ];
+    std::thread::scope(|scope| {
+        scope.spawn(move || std::io::copy(&mut far, &mut std::io::sink()));
+        for _ in 0..300 {
+            near.write_all(&[0; 1 << 20]).unwrap();
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+        drop(near);
+    });
+    for job in jobs {
+        c.ok(&format!("wait {job}"));
+        assert_eq!(c.json(&format!("status {job}"))["stages"][0]["profile"], json!(null));
+    }
 }
 
 #[test]

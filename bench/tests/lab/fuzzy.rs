@@ -68,7 +68,68 @@ fn a_long_wait_beside_services_comes_to_its_end() {
         [[job]]\nqueue = 'fuzzy'\nprofile = 'disk'\nrestart = 'always'\ncount = 9\n\
         [[job]]\nqueue = 'fuzzy'\nprofile = 'cpu'\nrestart = 'always'\ncount = 10\n\
         [[job]]\nname = 'long'\nqueue = 'fuzzy'\nat = 1\nprofile = 'cpu'\nestimate = 1000\nduration = 1000\n";
-    assert!(timeline(scenario).contains(&"long 601-1501".into()), "{:?}", timeline(scenario));
+    assert!(timeline(scenario).contains(&"long 120-1020".into()), "{:?}", timeline(scenario));
+}
+
+/// 40 slots that suit CPU, and 40 that suit disk.
+const TWO_KINDS: &str = "[[node]]\nname = 'fast'\ncount = 5\ncpu = 8\nspeed = 2\n\
+    [[node]]\nname = 'slow'\ncount = 5\ncpu = 8\ndisk_speed = 2\n\
+    [[scheduler]]\nname = 's'\npolicy = 'fuzzy'\nqueues = ['default']\n";
+const ON_FAST: &str =
+    "profile = 'cpu'\nselector = { node = ['fast-0', 'fast-1', 'fast-2', 'fast-3', 'fast-4'] }";
+
+/// When the last task of a job of ten-hour tasks starts, which comes at 10 s.
+fn last_start(keys: &str, others: &str) -> f64 {
+    let job = "name = 'long'\nat = 10\nprofile = 'cpu'\nduration = '10h'\nestimate = '10h'";
+    let attempts = follow(&format!("until = '1h'\n{TWO_KINDS}{others}\n[[job]]\n{job}\n{keys}"), "", None).1;
+    let starts = Vec::from_iter(attempts.iter().filter(|own| own.job == "long").map(|own| own.start));
+    assert!(keys.contains(&format!("count = {}", starts.len())), "only {} have started", starts.len());
+    starts[starts.len() - 1]
+}
+
+#[test]
+fn a_job_does_not_wait_for_tasks_that_it_has_just_started() {
+    assert_eq!(last_start("count = 50", ""), 10.0);
+}
+
+#[test]
+fn a_wait_for_overdue_tasks_ends_soon() {
+    let start =
+        last_start("count = 1", &format!("[[job]]\ncount = 40\nduration = '10h'\nestimate = 60\n{ON_FAST}"));
+    assert!((42.0..=90.0).contains(&start), "{start}");
+}
+
+#[test]
+fn a_large_task_does_not_wait_for_nodes_that_services_leave_too_small() {
+    let others = format!(
+        "[[job]]\ncount = 5\nmax_per_node = 1\nrestart = 'always'\n{ON_FAST}\n\
+        [[job]]\nat = 1\ncount = 1000\nduration = 60\nestimate = 60\n{ON_FAST}"
+    );
+    assert_eq!(last_start("count = 1\ncpu = 8", &others), 10.0);
+}
+
+#[test]
+fn a_wait_for_room_that_others_keep_taking_ends_within_five_minutes() {
+    let small = format!("[[job]]\npriority = 9\ncount = 1000\nduration = 60\nestimate = 60\n{ON_FAST}");
+    // A wave ends every 42 s, and the eighth would be too late.
+    assert_eq!(last_start("count = 1\ncpu = 8", &small), 7.0 * 42.0);
+}
+
+#[test]
+fn a_reserve_lapses_when_it_is_unused_and_holds_no_job_up_for_long() {
+    let short = |at| format!("[[job]]\nat = {at}\nduration = 1\nprofile = 'disk'\ncount = 3\n");
+    assert_eq!(last_start("count = 80", &short(0)), 120.0);
+    assert_eq!(last_start("count = 80", &(0..3600).step_by(60).map(short).join("")), 310.0);
+    let guaranteed = "[[queue]]\nname = 'default'\nguarantee = '100%'\n";
+    assert_eq!(last_start("count = 80", &format!("{guaranteed}{}", short(0))), 10.0);
+}
+
+#[test]
+fn a_task_of_unknown_length_reads_from_afar_sooner_than_run_far_slower_by_its_input() {
+    let scenario = "[[node]]\nname = 'slow'\ncpu = 1\nnet_speed = 0.25\n[[node]]\nname = 'fast'\ncpu = 1\n\
+        [[job]]\nqueue = 'fuzzy'\nprofile = 'network'\nduration = 600\ninputs = [{ size = '4Gi', nodes = ['slow'] }]";
+    let attempt = &follow(scenario, "", None).1[0];
+    assert_eq!((&*attempt.node, attempt.start), ("fast", 0.0));
 }
 
 fn features(text: &str) -> Result<(Vec<String>, Vec<f64>), String> {

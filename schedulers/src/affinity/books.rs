@@ -1,12 +1,14 @@
-//! What a scheduler's running tasks cost their users, and how fast they give room back.
+//! What a scheduler's running tasks cost their users, and when they should give room back.
 
-use ohm_cellstate::{AccountId, Amounts, AttemptId, Charge, Ledger, Profile, Room, Share, StageId, State};
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use ohm_cellstate::{
+    AccountId, Amounts, AttemptId, Charge, Ledger, Profile, Room, Share, Span, StageId, State, Time,
+};
 
 use super::grades::{GradeSet, Grades};
-use super::hardware;
-
-/// Rates are counted in whole numbers, so that taking one away undoes adding it.
-const RATE_UNIT: f64 = 1e-9;
+use super::{add, columns, hardware};
 
 /// By user, how much more their slots cost than average ones would.
 #[derive(Debug, Default)]
@@ -28,44 +30,41 @@ pub struct Tenant {
     pub(super) stage: StageId,
     pub(super) account: AccountId,
     pub(super) charge: Charge,
+    pub(super) since: Time,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Entry {
     account: AccountId,
     pub charge: Charge,
-    profile: Option<Profile>,
-    /// In seconds on a standard node, if that is known.
-    duration: Option<f32>,
-    /// The grade, and the price, at which it is booked.
-    booked: Option<(u8, f32)>,
-    rate: i64,
+    pub profile: Option<Profile>,
+    since: Time,
+    /// On a standard node, if that is known.
+    duration: Option<Span>,
+    booked: Option<Booking>,
 }
+
+#[derive(Clone, Copy, Debug)]
+struct Booking {
+    grade: u8,
+    price: f32,
+    due: Option<Due>,
+}
+
+/// When a task should end, with a number that tells it from others that end then.
+type Due = (Time, u64);
 
 impl Entry {
     /// A job of another thread is not in the replica, and counts as one of which nothing is known.
-    pub fn of(Tenant { stage, account, charge }: Tenant, state: &State) -> Self {
+    pub fn of(Tenant { stage, account, charge, since }: Tenant, state: &State) -> Self {
         let job = state.job(stage.job);
-        let timing = job.and_then(|job| state.known_timing(job, stage.stage));
         Self {
             account,
             charge,
             profile: job.and_then(|job| job.stage(stage.stage).profile()),
-            duration: timing.map(|timing| timing.mean.as_secs_f64().max(1e-3) as f32),
+            since,
+            duration: job.and_then(|job| state.known_timing(job, stage.stage)).map(|timing| timing.mean),
             booked: None,
-            rate: 0,
-        }
-    }
-
-    fn priced(self, grades: &Grades) -> Self {
-        let Some(at) = grades.of(self.charge.node) else { return Self { booked: None, ..self } };
-        let (grade, profile) = (&grades.all[at], hardware::index(self.profile));
-        let rate =
-            self.duration.map_or(0.0, |duration| 1.0 / (f64::from(duration) * grade.slowness[profile]));
-        Self {
-            booked: Some((at as u8, grade.prices[profile] as f32)),
-            rate: (rate / RATE_UNIT) as i64,
-            ..self
         }
     }
 }
@@ -76,7 +75,11 @@ pub(super) struct Books {
     running: Vec<Option<Entry>>,
     /// In the order of the replica's draft.
     drafted: Vec<Entry>,
-    rates: [i64; GradeSet::BITS as usize],
+    /// By grade.
+    ends: [BTreeMap<Due, Charge>; GradeSet::BITS as usize],
+    bookings: u64,
+    /// CPU, memory and GPU.
+    in_use: hardware::ByProfile<[i64; 3]>,
 }
 
 /// What an entry is booked against.
@@ -99,14 +102,18 @@ impl Books {
         &mut self.running[attempt.slot()]
     }
 
-    /// How many of its tasks there are expected to end in a second.
-    pub fn release_rate(&self, grade: usize) -> f64 {
-        self.rates[grade] as f64 * RATE_UNIT
+    /// Its tasks there that should end at these times, the earliest first.
+    pub fn ends(&self, grade: usize, times: RangeInclusive<Time>) -> impl Iterator<Item = (Time, Charge)> {
+        let from_first = self.ends[grade].range((*times.start(), 0)..);
+        from_first.map(|((at, _), charge)| (*at, *charge)).take_while(move |(at, _)| at <= times.end())
+    }
+
+    pub fn in_use(&self, profile: Profile) -> [i64; 3] {
+        self.in_use[profile as usize]
     }
 
     pub fn start(&mut self, attempt: AttemptId, entry: Entry, accounts: &mut Accounts<'_>) {
-        let entry = entry.priced(accounts.grades);
-        self.book(&entry, 1, accounts);
+        let entry = self.enter(entry, accounts);
         *self.slot(attempt) = Some(entry);
     }
 
@@ -118,8 +125,7 @@ impl Books {
     }
 
     pub fn draft(&mut self, entry: Entry, accounts: &mut Accounts<'_>) {
-        let entry = entry.priced(accounts.grades);
-        self.book(&entry, 1, accounts);
+        let entry = self.enter(entry, accounts);
         self.drafted.push(entry);
     }
 
@@ -136,18 +142,39 @@ impl Books {
         accounts.surcharges.0.clear();
         if accounts.grades.all.len() > 1 {
             for entry in running.iter_mut().flatten() {
-                *entry = entry.priced(accounts.grades);
-                self.book(entry, 1, accounts);
+                *entry = self.enter(*entry, accounts);
             }
             self.running = running;
         }
     }
 
+    fn enter(&mut self, entry: Entry, accounts: &mut Accounts<'_>) -> Entry {
+        self.bookings += 1;
+        let booked = accounts.grades.of(entry.charge.node).map(|at| {
+            let (grade, profile) = (&accounts.grades.all[at], hardware::index(entry.profile));
+            let end = entry.duration.map(|duration| entry.since + duration.times(grade.slowness[profile]));
+            Booking {
+                grade: at as u8,
+                price: grade.prices[profile] as f32,
+                due: end.zip(Some(self.bookings)),
+            }
+        });
+        let entry = Entry { booked, ..entry };
+        self.book(&entry, 1, accounts);
+        entry
+    }
+
     fn book(&mut self, entry: &Entry, sign: i64, Accounts { room, surcharges, .. }: &mut Accounts<'_>) {
-        let Some((grade, price)) = entry.booked else { return };
+        let Some(Booking { grade, price, due }) = entry.booked else { return };
         let (user, demand) = (entry.account.index(), &room.shape(entry.charge.shape).demand);
         surcharges.0.resize_with(surcharges.0.len().max(user + 1), Amounts::default);
         surcharges.0[user].add(&demand.scaled(f64::from(price) - 1.0), sign);
-        self.rates[usize::from(grade)] += sign * entry.rate;
+        add(&mut self.in_use[hardware::index(entry.profile)], columns(room, entry.charge.shape), sign);
+        let ends = &mut self.ends[usize::from(grade)];
+        match due {
+            Some(due) if sign > 0 => _ = ends.insert(due, entry.charge),
+            Some(due) => _ = ends.remove(&due),
+            None => {}
+        }
     }
 }

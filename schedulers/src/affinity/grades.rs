@@ -215,19 +215,15 @@ impl Grades {
         });
     }
 
-    /// The best of these and, among equally good ones, the emptiest; with how empty it is.
+    /// The best of these and, among equally good ones, the emptiest.
     #[inline]
-    pub fn first_of(
-        &self,
-        grades: GradeSet,
-        profile: Option<Profile>,
-        demand: [i64; 3],
-    ) -> Option<(usize, f64)> {
+    pub fn first_of(&self, grades: GradeSet, profile: Option<Profile>, demand: [i64; 3]) -> Option<usize> {
         let best =
             self.tiers[hardware::index(profile)].iter().map(|tier| tier & grades).find(|own| *own != 0)?;
         grades_in(best)
             .map(|grade| (grade, self.all[grade].emptiness(demand)))
             .min_by(|a, b| b.1.total_cmp(&a.1))
+            .map(|(grade, _)| grade)
     }
 
     /// Those that are tried before it.
@@ -278,7 +274,7 @@ impl Grade {
 
     /// The least part that is free of any resource that is asked for.
     #[inline]
-    pub fn emptiness(&self, demand: [i64; 3]) -> f64 {
+    fn emptiness(&self, demand: [i64; 3]) -> f64 {
         let part = |at: usize| self.free[at] as f64 / self.capacity[at].max(1) as f64;
         (0..3).filter(|at| demand[*at] > 0).map(part).fold(1.0, f64::min)
     }

@@ -1,6 +1,7 @@
 //! Placing tasks on the hardware that suits them.
 
 mod books;
+mod demand;
 mod grades;
 mod hardware;
 mod patience;
@@ -16,7 +17,7 @@ use ohm_cellstate::{
 pub(crate) use self::books::Surcharges;
 pub use self::books::Tenant;
 use self::books::{Accounts, Books, Entry};
-use self::grades::{GradeSet, Grades, grades_in, set_of};
+use self::grades::{Grades, grades_in, set_of};
 pub use self::hardware::{NodeCluster, NodeClusters};
 pub(crate) use self::patience::Waiter;
 use self::patience::{Offer, Pass, Patience};
@@ -86,7 +87,9 @@ impl Affinity {
         let stages = jobs.into_iter().flatten().flat_map(|job| job.stage_ids().map(|id| (id, job.account)));
         let tenants = stages.flat_map(|(stage, account)| {
             let running = cell.attempts_of(stage).filter(|attempt| !attempt.is_queued);
-            running.map(move |attempt| (attempt.id, Tenant { stage, account, charge: attempt.charge }))
+            running.map(move |attempt| {
+                (attempt.id, Tenant { stage, account, charge: attempt.charge, since: attempt.since })
+            })
         });
         tenants.collect()
     }
@@ -123,9 +126,15 @@ impl Affinity {
                 Change::Placed(own) | Change::Promoted(own) if own.start != Start::Queued => {
                     self.charged.add(own.charge.node);
                     if self.serves(state.room().ledger().account(own.account).queue, state) {
-                        let tenant =
-                            Tenant { stage: own.task.stage_id(), account: own.account, charge: own.charge };
-                        self.books.start(own.attempt, Entry::of(tenant, state), accounts);
+                        let (stage, charge, now) = (own.task.stage_id(), own.charge, state.time());
+                        let entry =
+                            Entry::of(Tenant { stage, account: own.account, charge, since: now }, state);
+                        self.books.start(own.attempt, entry, accounts);
+                        self.patience.note_progress(stage, now);
+                        if let Some(profile) = entry.profile {
+                            let task = columns(state.room(), charge.shape);
+                            self.patience.note_demand(profile, task, self.books.in_use(profile), now);
+                        }
                     }
                 }
                 Change::Ended(ending) => {
@@ -205,8 +214,15 @@ impl Affinity {
     }
 
     /// After the replica has drafted it.
-    pub fn draft(&mut self, ask: &Ask, charge: Charge, state: &State, surcharges: &mut Surcharges) {
-        let entry = Entry::of(Tenant { stage: ask.stage, account: ask.account, charge }, state);
+    pub fn draft(
+        &mut self,
+        ask: &Ask,
+        charge: Charge,
+        now: Time,
+        state: &State,
+        surcharges: &mut Surcharges,
+    ) {
+        let entry = Entry::of(Tenant { stage: ask.stage, account: ask.account, charge, since: now }, state);
         self.books.draft(entry, &mut Accounts { room: state.room(), grades: &self.grades, surcharges });
         self.grades.recount(state.room(), charge.node);
     }
@@ -224,6 +240,12 @@ impl Affinity {
         self.grades.of(node).is_some_and(|grade| self.grades.is_best(grade, profile))
     }
 
+    /// How much longer a task takes on one node than on another, as a part of its time on a standard node.
+    pub fn loss(&self, node: NodeId, other: NodeId, profile: Option<Profile>) -> f64 {
+        let grades = self.grades.of(node).zip(self.grades.of(other));
+        grades.map_or(0.0, |(grade, other)| self.grades.loss(grade, other, profile))
+    }
+
     /// Room in the best grade that has any and is not passed up.
     pub fn choose(
         &mut self,
@@ -234,17 +256,17 @@ impl Affinity {
     ) -> Result<Option<Charge>, Wait> {
         let (room, shape, mut first_pass) = (gate.room, gate.ask.shape, None::<Pass>);
         let demand = columns(room, shape);
-        self.patience.note_wanted(profile, now);
         let has_room = |grade: &usize| (0..3).all(|at| demand[at] <= self.grades.all[*grade].free[at]);
         let mut untried = set_of((0..self.grades.all.len()).filter(has_room));
-        while let Some((grade, emptiness)) = self.grades.first_of(untried, profile, demand) {
+        while let Some(grade) = self.grades.first_of(untried, profile, demand) {
             untried &= !(1 << grade);
             let Some(charge) = self.grades.all[grade].chooser.choose(gate, profile) else { continue };
             let Some(waiter) = waiter.filter(|_| !self.grades.is_best(grade, profile)) else {
                 return Ok(Some(charge));
             };
             let homes = self.grades.homes_of(room, shape);
-            let offer = Offer { emptiness: Some(emptiness), ..self.offer(grade, profile, homes) };
+            let (grades, books) = (&self.grades, &self.books);
+            let offer = Offer { room, grades, books, grade, shape, profile, homes, leaves_reserve: true };
             let Some(pass) = self.patience.judge(&waiter, &offer, now) else { return Ok(Some(charge)) };
             first_pass = first_pass.filter(|first| first.until <= pass.until).or(Some(pass));
             if pass.is_for_itself {
@@ -252,7 +274,7 @@ impl Affinity {
             }
         }
         let Some((waiter, pass)) = waiter.zip(first_pass) else { return Ok(None) };
-        self.patience.note_pass(&waiter, profile, pass, now);
+        self.patience.note_pass(&waiter, (profile, demand), pass, now);
         Err(Wait::Unsuited(pass.until))
     }
 
@@ -265,11 +287,10 @@ impl Affinity {
         (waiter, has_passed): (Waiter, bool),
         now: Time,
     ) -> Option<Arc<[NodeId]>> {
-        let (homes, demand) = (self.grades.homes_of(room, shape), columns(room, shape));
-        let is_accepted = |grade: &usize| {
-            let emptiness = self.grades.all[*grade].emptiness(demand);
+        let (homes, grades, books) = (self.grades.homes_of(room, shape), &self.grades, &self.books);
+        let is_accepted = |&grade: &usize| {
             let offer =
-                Offer { emptiness: has_passed.then_some(emptiness), ..self.offer(*grade, profile, homes) };
+                Offer { room, grades, books, grade, shape, profile, homes, leaves_reserve: has_passed };
             self.patience.judge(&waiter, &offer, now).is_none()
         };
         let accepted = set_of((0..self.grades.all.len()).filter(is_accepted));
@@ -277,10 +298,6 @@ impl Affinity {
             self.patience.start_clock(waiter.stage, now);
             self.grades.nodes_of(accepted)
         })
-    }
-
-    fn offer(&self, grade: usize, profile: Option<Profile>, homes: GradeSet) -> Offer<'_> {
-        Offer { grades: &self.grades, books: &self.books, grade, profile, homes, emptiness: None }
     }
 
     /// Before a rehearsal, in which the same stages come again.
@@ -293,4 +310,9 @@ impl Affinity {
 fn columns(room: &Room, shape: ShapeId) -> [i64; 3] {
     let demand = &room.shape(shape).demand;
     [demand.cpu.0, demand.memory.0, demand.gpu.0]
+}
+
+#[inline]
+fn add(sum: &mut [i64; 3], columns: [i64; 3], times: i64) {
+    sum.iter_mut().zip(columns).for_each(|(sum, own)| *sum += own * times);
 }

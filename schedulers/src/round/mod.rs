@@ -263,7 +263,7 @@ impl Round<'_> {
             let charge = charge.ok_or_else(no_node)?;
             self.replica.draft(ask, charge);
             if let Some(affinity) = &mut self.affinity {
-                affinity.draft(&ask, charge, self.replica.state(), &mut self.backlog.surcharges);
+                affinity.draft(&ask, charge, self.now, self.replica.state(), &mut self.backlog.surcharges);
             }
         }
         Ok(())
@@ -362,11 +362,7 @@ fn choose_near(
         (None, Some(affinity)) => affinity.choose(gate, stage.profile(), None, state.time())?.map(far),
         (Some(near), None) => Some(near),
         (Some(near), Some(affinity)) => {
-            let admit = |node| affinity.is_best(node, stage.profile()).then(|| gate.admit(node)).flatten();
-            locality
-                .find(room, job, index, admit)
-                .filter(|best| best.distance <= near.distance)
-                .or(Some(near))
+            Some(suiting::weigh_input(near, (state, job), gate, affinity, locality)?)
         }
     };
     let Some(spot) = spot else { return Ok(None) };

@@ -2,22 +2,27 @@
 
 use std::sync::Arc;
 
-use ohm_cellstate::{Ask, Charge, NodeId, StageId};
+use ohm_cellstate::{Ask, Bytes, Charge, Input, Job, NodeId, StageId, State};
 
 use super::{Round, choose_near};
-use crate::affinity::Waiter;
+use crate::affinity::{Affinity, Waiter};
 use crate::chooser::Gate;
-use crate::{LineId, Wait};
+use crate::locality::{Locality, Spot};
+use crate::{Distance, LineId, Wait};
 
 impl Round<'_> {
-    /// With `drafted` more of its tasks than the backlog knows of. Room that is held for a task is not passed up.
+    /// With `drafted` more of its tasks than the backlog knows of. Room that is held or guaranteed is not passed up.
     fn waiter(&self, stage: StageId, drafted: u32) -> Option<Waiter> {
         let duration = self.backlog.waits_for_hardware(self.state(), self.job(stage), stage.stage)?;
         let tasks = self.backlog.undrafted(stage) - drafted;
-        (!self.has_hold(stage)).then_some(Waiter { stage, duration, tasks })
+        (!self.has_hold(stage) && !self.is_under_guarantee(stage)).then_some(Waiter {
+            stage,
+            duration,
+            tasks,
+        })
     }
 
-    /// Stated input comes before hardware, and hardware before the place where a stage's parents ran.
+    /// Stated input is weighed against hardware, and hardware comes before the place where a stage's parents ran.
     pub(super) fn choose_suited(
         &mut self,
         ask: &Ask,
@@ -58,4 +63,38 @@ impl Round<'_> {
             self.now,
         )
     }
+}
+
+/// The best hardware that is as near to the input as `nearest`, among the nodes on which a task loses less time than
+/// it would by reading from afar.
+pub(super) fn weigh_input(
+    nearest: Spot,
+    (state, job): (&State, &Job),
+    gate: &Gate<'_>,
+    affinity: &mut Affinity,
+    locality: &mut Locality,
+) -> Result<Spot, Wait> {
+    let index = gate.ask.stage.stage;
+    let (stage, profile) = (job.stage(index), job.stage(index).profile());
+    if affinity.is_best(nearest.charge.node, profile) {
+        return Ok(nearest);
+    }
+    let mut find = |suits: &dyn Fn(NodeId) -> bool| {
+        locality.find(gate.room, job, index, |node| suits(node).then(|| gate.admit(node)).flatten())
+    };
+    let input = nearest.task.or(stage.waiting.first()).and_then(|task| stage.spec.input(task));
+    let near = match input.zip(affinity.choose(gate, profile, None, state.time())?) {
+        None => nearest,
+        Some((input, charge)) => {
+            let read = Input::transfer_time(Bytes(0), input.size);
+            // With nothing else to go by, a task is taken to work on its input for as long as it would read it.
+            let duration = state.known_timing(job, index).map_or(read, |timing| timing.mean);
+            let pays = |node| duration.times(affinity.loss(node, charge.node, profile)) <= read;
+            let far = Spot { charge, task: nearest.task, distance: Distance::Anywhere };
+            if pays(nearest.charge.node) { nearest } else { find(&pays).unwrap_or(far) }
+        }
+    };
+    Ok(find(&|node| affinity.is_best(node, profile))
+        .filter(|best| best.distance <= near.distance)
+        .unwrap_or(near))
 }

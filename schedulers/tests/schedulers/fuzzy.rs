@@ -119,18 +119,31 @@ fn nothing_waits_on_a_guess_for_nodes_that_it_cannot_use_or_where_it_could_evict
 }
 
 #[test]
-fn long_tasks_leave_a_tenth_to_the_work_that_nodes_suit_if_any_comes_and_not_for_ever() {
-    let mut d = three_kinds("cpu=20");
-    d.run("profile = 'disk', estimate = 1");
-    d.tick();
-    let long = d.run("profile = 'cpu', count = 999, estimate = 1000");
-    assert_eq!((by_node(&d, long), d.why(long).0), ([20, 18, 20], Reason::Hardware));
-    assert_eq!(run_by_node(&mut d, "profile = 'disk', count = 2, estimate = 1"), [0, 2, 0]);
-    d.tick();
-    assert_eq!(by_node(&d, long), [20, 18, 20]);
-    d.pass(seconds(1800));
-    d.settle();
-    assert_eq!(by_node(&d, long), [20, 20, 20]);
+fn long_tasks_leave_what_the_work_that_nodes_suit_has_lately_taken_up_to_a_tenth() {
+    for (lately, left) in [(1, 1), (3, 3), (30, 4)] {
+        let mut d = three_kinds("cpu=40");
+        let short = format!("profile = 'disk', count = {lately}, estimate = 1");
+        d.run(&short);
+        d.tick();
+        let long = d.run("profile = 'cpu', count = 999, estimate = 1000");
+        assert_eq!((by_node(&d, long), d.why(long).0), ([40, 40 - left, 40], Reason::Hardware));
+        assert_eq!(run_by_node(&mut d, &short), [0, left, 0]);
+    }
+}
+
+#[test]
+fn room_is_due_by_when_tasks_began_and_by_how_much_they_free() {
+    // The task ahead should end after 110 s, and the waiter would lose 60 s elsewhere.
+    for (cpu, age, starts) in [(2, 0, 1), (2, 60, 0), (2, 115, 0), (2, 125, 1), (1, 60, 1)] {
+        let mut d = three_kinds("cpu=2");
+        d.run(&format!("profile = 'cpu', estimate = 100, cpu = {cpu}"));
+        if cpu == 1 {
+            d.run("profile = 'cpu', estimate = 1000");
+        }
+        d.pass(seconds(age));
+        let job = d.run("profile = 'cpu', estimate = 100, cpu = 2");
+        assert_eq!(d.running([job]), [starts], "{cpu} {age}");
+    }
 }
 
 #[test]
@@ -170,12 +183,16 @@ fn it_follows_nodes_that_join_change_and_leave() {
 }
 
 #[test]
-fn input_comes_before_hardware_and_hardware_decides_among_its_copies() {
+fn input_comes_before_hardware_unless_the_read_is_cheaper_and_hardware_decides_among_its_copies() {
     let mut d = three_kinds("cpu=4");
     let reader = |nodes| format!("profile = 'disk', inputs = [{{ size = '1G', nodes = {nodes} }}]");
     assert_eq!(run_by_node(&mut d, &reader("['n2']")), [0, 0, 1]);
     assert_eq!(run_by_node(&mut d, &reader("['n0', 'n1', 'n2']")), [0, 1, 0]);
     assert_eq!(run_by_node(&mut d, &reader("['gone']")), [0, 1, 0]);
+    // The read takes 40 s, and a task loses 0.6 of its estimate.
+    for (estimate, expected) in [(60, [0, 0, 1]), (70, [0, 1, 0])] {
+        assert_eq!(run_by_node(&mut d, &format!("estimate = {estimate}, {}", reader("['n2']"))), expected);
+    }
 }
 
 #[test]

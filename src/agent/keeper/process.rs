@@ -1,5 +1,6 @@
 //! One running attempt: its process tree, its output, and how it is brought to an end.
 
+use std::cell::LazyCell;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
@@ -13,7 +14,8 @@ use rustix::process::{Pid, Signal};
 use super::cgroup::Cgroup;
 use super::command::{Command, TaskFault};
 use super::sys::{Exec, Reaped, Spawner, Step};
-use super::{traffic, tree};
+use super::traffic::{Connections, Effort};
+use super::tree;
 use crate::agent::logs::{self, LARGEST_WRITE};
 use crate::agent::next_tasks::Assignment;
 use crate::protocol::{Sample, Stream};
@@ -41,6 +43,7 @@ pub struct Process {
     cgroup: Option<Cgroup>,
     usage: Usage,
     sampled_cpu_time: Span,
+    effort: Effort,
     paced_until: Time,
 }
 
@@ -100,6 +103,7 @@ impl Process {
             cgroup,
             usage: Usage::default(),
             sampled_cpu_time: Span::ZERO,
+            effort: Effort::default(),
             paced_until: now + FIRST_PACE,
         })
     }
@@ -209,12 +213,13 @@ impl Process {
         }
     }
 
-    pub fn is_online(&self) -> bool {
-        traffic::has_internet_socket(&self.tree())
+    /// Over the network, since this was last asked.
+    pub fn most_moved(&mut self, connections: &LazyCell<Connections>) -> Bytes {
+        self.effort.most_moved(&self.tree(), connections)
     }
 
-    pub fn note_traffic(&mut self, bytes: i64) {
-        self.usage.network.0 += bytes;
+    pub fn note_traffic(&mut self, moved: Bytes) {
+        self.usage.network.0 += moved.0;
     }
 
     pub fn sample(&self) -> Sample {

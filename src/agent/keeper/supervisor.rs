@@ -1,5 +1,6 @@
 //! All the attempts of a node: obeys orders, reaps, enforces the lease, and decides when to report.
 
+use std::cell::LazyCell;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
@@ -15,7 +16,7 @@ use super::command::{Command, Defaults, Ports, TaskFault};
 use super::journal::Journal;
 use super::process::Process;
 use super::sys::{self, Spawner};
-use super::traffic::Traffic;
+use super::traffic::{self, Connections, Traffic};
 use super::tree::{self, OwnChildren};
 use crate::agent::logs::{self, LARGEST_WRITE};
 use crate::agent::next_tasks::{Assignment, NextTasks};
@@ -361,9 +362,9 @@ impl Supervisor {
             .filter(|process| samples_all || process.needs_watching())
             .for_each(|process| process.measure(now));
         if let Some(moved) = self.traffic.take(now) {
-            let online = Vec::from_iter(self.processes.values_mut().filter(|process| process.is_online()));
-            let part = moved.0 / online.len().max(1) as i64;
-            online.into_iter().for_each(|process| process.note_traffic(part));
+            let connections: LazyCell<_> = LazyCell::new(Connections::read);
+            let most = self.processes.values_mut().map(|process| (process.most_moved(&connections), process));
+            traffic::divide(moved, most.collect()).for_each(|(part, process)| process.note_traffic(part));
         }
         // With very many processes, measuring takes a bounded part of the keeper's time.
         let took = boot_clock() - now;

@@ -28,13 +28,17 @@ impl OwnChildren {
     }
 }
 
+fn threads(pid: Pid) -> impl Iterator<Item = fs::DirEntry> {
+    fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten()
+}
+
 /// The roots and all their descendants, parents first.
 pub fn descendants(roots: impl IntoIterator<Item = Pid>) -> Vec<Pid> {
     let mut tree = Vec::from_iter(roots);
     let mut next = 0;
     while let Some(pid) = tree.get(next) {
         next += 1;
-        for thread in fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten() {
+        for thread in threads(*pid) {
             tree.extend(pids(&fs::read_to_string(thread.path().join("children")).unwrap_or_default()));
         }
     }
@@ -89,6 +93,14 @@ pub fn usage(tree: &[Pid]) -> TreeUsage {
         cpu_time: Span(ticks * 1_000_000 / rustix::param::clock_ticks_per_second() as i64),
         resident: Bytes(pages * rustix::param::page_size() as i64),
     }
+}
+
+/// Of the threads that are still there. Unlike [`usage`], it is not rounded to clock ticks.
+pub fn time_on_cpu(tree: &[Pid]) -> Span {
+    let nanoseconds = |thread: fs::DirEntry| {
+        fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<i64>().ok()
+    };
+    Span(tree.iter().copied().flat_map(threads).filter_map(nanoseconds).sum::<i64>() / 1000)
 }
 
 /// The memory that the kernel could not reclaim from the tree, with shared pages counted once. Slow to read.
