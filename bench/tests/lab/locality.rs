@@ -128,3 +128,16 @@ fn only_so_many_jobs_pass_up_room_at_once() {
         assert_eq!(attempts.iter().filter(|own| own.start > 40.0).count(), 128, "{policy}");
     }
 }
+
+#[test]
+fn flow_gathers_maps_in_one_rack_for_their_reduce() {
+    let inputs = [(0, 4), (1, 9), (2, 14)]
+        .map(|(a, b)| format!("{{ size = '1G', nodes = ['n-{a}', 'n-{b}'] }}"))
+        .join(", ");
+    let job = format!(
+        "[[job]]\nqueue = 'flow'\n[[job.stage]]\nname = 'map'\ncount = 3\nduration = 10\ninputs = [{inputs}]\n\
+        [[job.stage]]\nname = 'reduce'\nafter = ['map']\nduration = 10\ninputs = [{{ size = '3G' }}]\n"
+    );
+    // Two thirds of the output come from the same rack, at 100 MB/s.
+    assert_eq!(run(&format!("{CELL}{job}"), "", 1).makespan_s, 10.0 + 20.0 + 10.0);
+}

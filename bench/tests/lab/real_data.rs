@@ -181,9 +181,13 @@ fn the_standard_workloads_run_to_their_end() {
     }
 }
 
-fn under_policy(scenario: &str, trace: &Trace, policy: &str) -> ohm_bench::sim::RunResult {
+fn plan_under<'a>(scenario: &str, trace: &'a Trace, policy: &str) -> ohm_bench::sim::Plan<'a> {
     let settings = format!("scheduler.name=s scheduler.queues=['default'] scheduler.policy={policy}");
-    plan(scenario, &settings, Some(trace)).unwrap().run(1, Observers::default()).unwrap()
+    plan(scenario, &settings, Some(trace)).unwrap()
+}
+
+fn under_policy(scenario: &str, trace: &Trace, policy: &str) -> ohm_bench::sim::RunResult {
+    plan_under(scenario, trace, policy).run(1, Observers::default()).unwrap()
 }
 
 #[test]
@@ -222,10 +226,14 @@ fn on_locality_fair_runs_nearly_all_maps_by_their_input() {
 fn on_locality_flow_reads_under_half_as_much_remotely_as_fair_and_is_no_slower_or_less_fair() {
     let trace = trace(&["swim/FB-2009_samples_24_times_1hr_0.tsv"]);
     let [fair, flow] = ["fair", "flow"].map(|policy| {
-        under_policy(include_str!("../../../examples/scenarios/locality.toml"), &trace, policy)
+        let plan = plan_under(include_str!("../../../examples/scenarios/locality.toml"), &trace, policy);
+        (1..=3).map(|seed| plan.run(seed, Observers::default()).unwrap()).fold((0.0, 0.0, 0.0), |sum, run| {
+            (
+                sum.0 + run.remote_input_bytes.unwrap(),
+                sum.1 + run.mean_flow_s.unwrap(),
+                sum.2 + run.fairness.unwrap(),
+            )
+        })
     });
-    let figures =
-        |run: &ohm_bench::sim::RunResult| (run.remote_input_bytes.unwrap(), run.mean_flow_s, run.fairness);
-    let (fair, flow) = (figures(&fair), figures(&flow));
     assert!(2.0 * flow.0 <= fair.0 && flow.1 <= fair.1 && flow.2 >= fair.2, "{flow:?} beside {fair:?}");
 }

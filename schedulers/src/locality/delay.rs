@@ -20,7 +20,7 @@ const INPUTS_SAMPLED: usize = 256;
 
 const LONGEST_WAIT_BY_COST: Span = Span::from_secs(30);
 /// A read that could be avoided altogether loads the network and a slot as well, so it is worth a far longer wait.
-const FOR_COPIES: Price = Price { foreseen: 0.05, waited: 0.05 };
+const FOR_COPIES: Price = Price { foreseen: 0.15, waited: 0.05 };
 const FOR_OUTPUT: Price = Price { foreseen: 0.5, waited: 1.0 };
 
 /// What a second of waiting is worth in seconds of reading: one that is still expected, and one that has passed.

@@ -15,7 +15,7 @@ use rustc_hash::FxHashSet;
 
 use self::delay::Holdout;
 pub use self::delay::Patience;
-pub(crate) use self::routes::Site;
+pub(crate) use self::routes::{AWAY, Site};
 pub(crate) use self::sites::has_inputs_of_their_own;
 use self::sites::{Map, Sites};
 
@@ -149,7 +149,7 @@ impl Locality {
         let map = self.map.get_or_insert_with(|| Map::of(room));
         let sites = self.sites.entry(id).or_insert_with(|| Sites::of(job, index, map));
         let by_output = sites.output.iter().find_map(|(site, _)| {
-            let charge = map.admit_at(*site, room, &stage.spec.shape.demand, &admit)?;
+            let charge = map.admit_at((*site, sites.last), room, &stage.spec.shape.demand, &admit)?;
             Some(Spot { charge, task: None, distance: site.distance() })
         });
         if !sites.output.is_empty() {

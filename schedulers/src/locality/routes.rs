@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use ohm_cellstate::{BLOCK, Bytes, Input, Job, NodeId, Room, Span, StageId, StageIndex, TaskIndex};
+use ohm_cellstate::{BLOCK, Bytes, Charge, Input, Job, NodeId, Room, Span, StageId, StageIndex, TaskIndex};
 use rustc_hash::FxHashSet;
 use smallvec::{SmallVec, smallvec};
 
@@ -14,6 +14,8 @@ use super::{Distance, Locality};
 const OUTPUT_SITES: usize = 64;
 /// What each of a stage's parents' tasks is taken to have left for it, unless it says.
 const NOMINAL_OUTPUT: i64 = 1 << 20;
+/// Breaks ties among copies, so that output gathers in one rack, and the next stage has less of it to fetch from others.
+pub(crate) const AWAY: Span = Span(1);
 /// Another task may need a node more, so each slot on it has a choice of so many.
 const CANDIDATES_PER_SLOT: usize = 2;
 
@@ -44,7 +46,7 @@ impl Locality {
         let (map, sites) = self.sites(room, job, stage);
         let input = job.stage(stage).spec.input(task.unwrap_or(TaskIndex(0)));
         match input.filter(|input| map.copies(input).next().is_some()) {
-            Some(input) => to_copies(input, map),
+            Some(input) => to_copies(input, sites.home, map),
             None if sites.output.is_empty() => smallvec![(Site::Anywhere, Span::ZERO)],
             None => Routes::from_slice(&sites.output),
         }
@@ -56,6 +58,19 @@ impl Locality {
             Site::Node(node) => Site::Rack(self.map(room).rack_of[node.index()]),
             Site::Rack(_) | Site::Anywhere => Site::Anywhere,
         }
+    }
+
+    /// Room at a site that one of the stage's routes leads to.
+    pub fn admit_at(
+        &mut self,
+        room: &Room,
+        job: &Job,
+        stage: StageIndex,
+        site: Site,
+        admit: impl Fn(NodeId) -> Option<Charge>,
+    ) -> Option<Charge> {
+        let (map, sites) = self.sites(room, job, stage);
+        map.admit_at((site, sites.last), room, &job.stage(stage).spec.shape.demand, admit)
     }
 
     /// Up to `most` waiting tasks of a stage whose tasks differ, those first that have room by their input.
@@ -113,10 +128,12 @@ impl Locality {
     }
 }
 
-fn to_copies(input: &Input, map: &Map) -> Routes {
+fn to_copies(input: &Input, home: Option<Place>, map: &Map) -> Routes {
     let sites = map.copies(input).flat_map(|node| [Site::Node(node), Site::Rack(map.rack_of[node.index()])]);
-    let mut routes =
-        Routes::from_iter(sites.chain([Site::Anywhere]).map(|site| (site, site.distance().read(input))));
+    let is_away =
+        |site| matches!(site, Site::Node(node) if home.is_some_and(|home| home != map.rack_of[node.index()]));
+    let read = |site: Site| site.distance().read(input) + if is_away(site) { AWAY } else { Span::ZERO };
+    let mut routes = Routes::from_iter(sites.chain([Site::Anywhere]).map(|site| (site, read(site))));
     routes.sort_unstable();
     routes.dedup();
     routes

@@ -90,17 +90,17 @@ impl Map {
         self.racks[rack as usize].fitting(room, demand, NodeId(u32::MAX))
     }
 
-    /// Room on a node or in a rack. Anywhere is for the chooser.
-    pub(crate) fn admit_at(
+    /// Room on a node, or on the next in a rack after `last`. Anywhere is for the chooser.
+    pub(super) fn admit_at(
         &self,
-        site: Site,
+        (site, last): (Site, NodeId),
         room: &Room,
         demand: &Amounts,
         admit: impl Fn(NodeId) -> Option<Charge>,
     ) -> Option<Charge> {
         match site {
             Site::Node(node) => admit(node),
-            Site::Rack(rack) => self.fitting(rack, room, demand).find_map(admit),
+            Site::Rack(rack) => self.racks[rack as usize].fitting(room, demand, last).find_map(admit),
             Site::Anywhere => None,
         }
     }
@@ -122,6 +122,8 @@ pub(super) struct Reach {
 pub(super) struct Sites {
     /// For the output of parents, the best first.
     pub output: Vec<(Site, Span)>,
+    /// If another stage comes after it, the rack that has the input of most of its tasks.
+    pub home: Option<Place>,
     /// On the node, and in the rack.
     pub reaches: [Reach; 2],
     /// So that its tasks spread over the nodes with their input, and leave others' input within reach.
@@ -136,6 +138,10 @@ impl Sites {
                 .into_iter()
                 .rev()
                 .for_each(|task| sites.add_task(own, task, map));
+            let has_reader = job.stages.iter().any(|other| other.spec.after.contains(&stage));
+            let racks = sites.reaches[1].tasks.iter().filter(|_| has_reader);
+            let distinct = |tasks: &[TaskIndex]| tasks.chunk_by(PartialEq::eq).count();
+            sites.home = racks.map(|(rack, tasks)| (distinct(tasks), *rack)).max().map(|(_, rack)| rack);
             return sites;
         }
         let Some(input) = listed_input(own) else {

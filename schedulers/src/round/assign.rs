@@ -104,9 +104,7 @@ impl Round<'_> {
         let gate = Gate { room, ask: &ask, avoid: &avoid, heeds_load: self.chooser.heeds_load() };
         let charge = match site {
             Site::Anywhere => self.chooser.choose(&gate, own.profile()),
-            _ => {
-                self.locality.map(room).admit_at(site, room, &own.spec.shape.demand, |node| gate.admit(node))
-            }
+            _ => self.locality.admit_at(room, job, stage.stage, site, |node| gate.admit(node)),
         };
         let Some(charge) = charge else { return false };
         let task = self.locality.take(job, stage.stage, &Spot { charge, task, distance: site.distance() });

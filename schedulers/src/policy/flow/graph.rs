@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use super::Assignment;
 use crate::Round;
-use crate::locality::{Locality, Site, has_inputs_of_their_own};
+use crate::locality::{AWAY, Locality, Site, has_inputs_of_their_own};
 use crate::mincost::{Arc, Cost, Network, Task, Units, Vertex, Work};
 use crate::round::Quota;
 
@@ -165,7 +165,8 @@ impl Graph {
         for (arc, tasks) in entrant.bounds.into_iter().zip([beyond, fair - least, least]) {
             self.network.set_capacity(arc, tasks);
         }
-        self.network.set_cost(entrant.bounds[1], waiting_cost.map_or(STEEP / 2, |span| cost(span) + 1));
+        self.network
+            .set_cost(entrant.bounds[1], waiting_cost.map_or(STEEP / 2, |span| cost(span + AWAY) + 1));
         self.stages.insert(quota.stage, entrant);
     }
 
