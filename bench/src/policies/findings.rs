@@ -137,11 +137,12 @@ impl Findings {
             ("Flow itself, at 110% load, once 1% of tasks are replaced".into(), race.warm),
         ];
         let row = |(name, waits): (String, race::Waits)| {
-            let times = [waits.median_s, waits.p99_s, waits.longest_s].map(|time| Unit::Seconds.show(time));
+            let times =
+                [waits.median_s, waits.p99_s, waits.longest_s].map(|time| Unit::Count.show(1e6 * time));
             [name, Unit::Count.show(waits.count as f64)].into_iter().chain(times).collect()
         };
         let title = format!(
-            "Time to placement with all policies racing, as flow gets {tasks} tasks on {nodes} nodes (measured in memory)"
+            "Microseconds to placement with all policies racing, as flow gets {tasks} tasks on {nodes} nodes (measured in memory)"
         );
         Some((title, Table::new(["Of", ">Samples", ">Median", ">p99", ">Longest"], rows.map(row))))
     }

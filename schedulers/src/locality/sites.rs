@@ -100,7 +100,7 @@ impl Map {
     ) -> Option<Charge> {
         match site {
             Site::Node(node) => admit(node),
-            Site::Rack(rack) => self.racks[rack as usize].fitting(room, demand, last).find_map(admit),
+            Site::Rack(rack) => self.racks.get(rack as usize)?.fitting(room, demand, last).find_map(admit),
             Site::Anywhere => None,
         }
     }

@@ -159,6 +159,24 @@ fn a_plan_for_more_than_one_round_is_still_the_optimum() {
 }
 
 #[test]
+fn a_plan_is_not_made_again_because_a_node_joins_or_the_replica_is_new() {
+    let mut d = Driver::single(AT_ONCE, &[], &[]);
+    for rack in ["near", "far"] {
+        d.node_with("cpu=600", |spec| spec.rack = Some(rack.into()));
+    }
+    d.step(|cell| cell.cordon(NodeId(0)));
+    let job = d.submit("count = 600, inputs = [{ size = '1G', nodes = ['n0'] }]");
+    let proposal = d.decide(0);
+    d.finish_round(0, &proposal);
+    // A new plan would use this node.
+    d.step(|cell| cell.resume(NodeId(0)));
+    d.node("cpu=999");
+    d.step(|cell| cell.drop_changes_before(cell.state().version()));
+    d.settle();
+    assert_eq!((d.nodes_of(job), d.schedulers[0].take_incidents().resyncs), (vec![1; 600], 1));
+}
+
+#[test]
 fn a_solve_that_runs_out_of_budget_is_counted_and_its_tasks_start_all_the_same() {
     for (budget, spent) in [(0, 1), (1_000_000, 0)] {
         let mut d = in_racks(&format!("{FLOW}, work_budget = {budget}"), &[], 4);

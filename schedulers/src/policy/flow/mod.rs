@@ -97,10 +97,11 @@ impl Policy for Flow {
         }
     }
 
+    /// The plan stays, since each step is checked when its time comes. In a busy cell a long solve falls behind the
+    /// change log, and would otherwise have to be made again for each round.
     fn restart(&mut self, _: &State) {
         self.graphs.clear();
         self.caps.clear();
-        self.steps.clear();
     }
 }
 
