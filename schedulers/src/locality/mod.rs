@@ -8,8 +8,8 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use ohm_cellstate::{
-    Bytes, Change, Charge, Fate, Input, Job, NodeId, Room, Span, Stage, StageId, StageIndex, State, TaskId,
-    TaskIndex, Time,
+    Bytes, Change, Charge, Fate, Input, Job, NodeId, Pick, Room, Span, Stage, StageId, StageIndex, Start,
+    State, TaskId, TaskIndex, Time,
 };
 use rustc_hash::FxHashSet;
 
@@ -27,7 +27,7 @@ pub enum Distance {
 }
 
 impl Distance {
-    fn read(self, input: &Input) -> Span {
+    pub(crate) fn read(self, input: &Input) -> Span {
         match self {
             Self::Node => Span::ZERO,
             Self::Rack => Input::transfer_time(input.size, Bytes(0)),
@@ -148,12 +148,11 @@ impl Locality {
         let (id, stage) = (StageId { job: job.id, stage: index }, job.stage(index));
         let map = self.map.get_or_insert_with(|| Map::of(room));
         let sites = self.sites.entry(id).or_insert_with(|| Sites::of(job, index, map));
-        let by_output = sites.output.iter().find_map(|(site, _)| {
-            let charge = map.admit_at((*site, sites.last), room, &stage.spec.shape.demand, &admit)?;
-            Some(Spot { charge, task: None, distance: site.distance() })
-        });
         if !sites.output.is_empty() {
-            return by_output;
+            return sites.output.iter().find_map(|(site, _)| {
+                let charge = map.admit_at((*site, sites.last), room, &stage.spec.shape.demand, &admit)?;
+                Some(Spot { charge, task: None, distance: site.distance() })
+            });
         }
         let is_gone =
             |task: &mut TaskIndex| !stage.waiting.contains(*task) || self.taken.contains(&id.task(*task));
@@ -176,13 +175,13 @@ impl Locality {
     }
 
     /// Says which task takes a spot, if the stage's tasks differ.
-    pub fn take(&mut self, job: &Job, index: StageIndex, spot: &Spot) -> Option<TaskIndex> {
+    pub fn take(&mut self, job: &Job, index: StageIndex, spot: &Spot) -> Option<Pick> {
         let (id, stage) = (StageId { job: job.id, stage: index }, job.stage(index));
         self.note_start(id, spot.distance);
         self.sites.entry(id).and_modify(|sites| sites.last = spot.charge.node);
         let next = || stage.waiting.iter().find(|task| !self.taken.contains(&id.task(*task)));
         let task = has_inputs_of_their_own(stage).then(|| spot.task.or_else(next)).flatten()?;
         self.taken.insert(id.task(task));
-        Some(task)
+        Some(Pick::Task { index: task, attempt: stage.next_attempt_number(task, Start::Now) })
     }
 }

@@ -1,6 +1,6 @@
 //! For a policy that plans many tasks together: a survey of who is due the free room, and drafts at chosen sites.
 
-use ohm_cellstate::{Pick, StageId, Start, TaskIndex};
+use ohm_cellstate::{StageId, TaskIndex};
 use rustc_hash::FxHashMap;
 
 use super::Walk;
@@ -85,12 +85,12 @@ impl Round<'_> {
         self.place_stage(line, stage, most)
     }
 
-    /// Drafts a task at a site, out of turn, unless it has stopped waiting or the room has gone. Says whether it has.
+    /// Drafts a task at a site, out of turn, unless it has stopped waiting or the room has gone.
     /// A claim so made has no fallback, which would be far from its input.
-    pub(crate) fn assign(&mut self, stage: StageId, task: Option<TaskIndex>, site: Site) -> bool {
+    pub(crate) fn assign(&mut self, stage: StageId, task: Option<TaskIndex>, site: Site) {
         let Some(line) = self.backlog.line_of(stage, false).filter(|_| self.backlog.undrafted(stage) > 0)
         else {
-            return false;
+            return;
         };
         let ((avoid, _), state) = (self.avoided(stage), self.replica.state());
         let job = state.job(stage.job).expect("a waiting job is in the replica");
@@ -99,22 +99,23 @@ impl Round<'_> {
             || task
                 .is_some_and(|task| !own.waiting.contains(task) || self.locality.is_taken(stage.task(task)))
         {
-            return false;
+            return;
         }
         let gate = Gate { room, ask: &ask, avoid: &avoid, heeds_load: self.chooser.heeds_load() };
         let charge = match site {
             Site::Anywhere => self.chooser.choose(&gate, own.profile()),
             _ => self.locality.admit_at(room, job, stage.stage, site, |node| gate.admit(node)),
         };
-        let Some(charge) = charge else { return false };
-        let task = self.locality.take(job, stage.stage, &Spot { charge, task, distance: site.distance() });
-        let pick = |index| Pick::Task { index, attempt: own.next_attempt_number(index, Start::Now) };
-        self.plan.picks.extend(task.map(pick));
+        let Some(charge) = charge else { return };
+        self.plan.picks.extend(self.locality.take(
+            job,
+            stage.stage,
+            &Spot { charge, task, distance: site.distance() },
+        ));
         self.plan.pinned.extend((site != Site::Anywhere).then_some(stage.job));
         self.backlog.turns.note_change(ask.account);
         self.replica.draft(ask, charge);
         self.budget -= 1;
         self.claim_drafts(line, stage, self.replica.drafted().len() - 1, 1);
-        true
     }
 }

@@ -10,7 +10,7 @@ mod walk;
 use ohm_cellstate::placeable::{must_start, obstacle};
 use ohm_cellstate::{
     Ask, Charge, Claim, Job, JobId, NodeId, NodeState, Pick, QueueId, Refusal, Replica, ShapeId, StageId,
-    Standing, StandingClaim, Start, State, Time, Transaction,
+    Standing, StandingClaim, State, Time, Transaction,
 };
 use rustc_hash::FxHashSet;
 
@@ -369,7 +369,6 @@ fn choose_near(
     if let Some(until) = waits.and_then(|now| locality.passes_up(room, job, index, &spot, now)) {
         return Err(Wait::FarFromInput(until));
     }
-    let pick = |index| Pick::Task { index, attempt: stage.next_attempt_number(index, Start::Now) };
-    picks.extend(locality.take(job, index, &spot).map(pick));
+    picks.extend(locality.take(job, index, &spot));
     Ok(Some(spot.charge))
 }

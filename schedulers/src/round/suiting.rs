@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ohm_cellstate::{Ask, Bytes, Charge, Input, Job, NodeId, StageId, State};
+use ohm_cellstate::{Ask, Charge, Job, NodeId, StageId, State};
 
 use super::{Round, choose_near};
 use crate::affinity::{Affinity, Waiter};
@@ -86,7 +86,7 @@ pub(super) fn weigh_input(
     let near = match input.zip(affinity.choose(gate, profile, None, state.time())?) {
         None => nearest,
         Some((input, charge)) => {
-            let read = Input::transfer_time(Bytes(0), input.size);
+            let read = Distance::Anywhere.read(input);
             // With nothing else to go by, a task is taken to work on its input for as long as it would read it.
             let duration = state.known_timing(job, index).map_or(read, |timing| timing.mean);
             let pays = |node| duration.times(affinity.loss(node, charge.node, profile)) <= read;

@@ -10,7 +10,7 @@ use ohm_cellstate::{Change, Milli, ShapeId, Span, StageId, State, TaskIndex, Tim
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::graph::Graph;
-use super::fair;
+use super::fair::{self, Fair};
 use crate::locality::{Patience, Site, has_preference};
 use crate::mincost::Work;
 use crate::round::Quota;
@@ -27,7 +27,7 @@ const SPARE_QUOTA: u32 = 4;
 
 pub(super) fn build(spec: &SchedulerSpec) -> Box<dyn Policy> {
     Box::new(Flow {
-        habits: Habits { patience: Patience::ByCost, ..fair::habits(spec) },
+        fair: Fair(Habits { patience: Patience::ByCost, ..fair::habits(spec) }),
         budget: Work(spec.work_budget),
         graphs: FxHashMap::default(),
         caps: FxHashMap::default(),
@@ -54,7 +54,7 @@ struct Assignment {
 }
 
 struct Flow {
-    habits: Habits,
+    fair: Fair,
     budget: Work,
     /// A capacity has one dimension, so each shape has a graph, in which a node holds as many as fit.
     graphs: FxHashMap<ShapeId, Graph>,
@@ -68,7 +68,7 @@ struct Flow {
 
 impl Policy for Flow {
     fn habits(&self) -> Habits {
-        self.habits
+        self.fair.habits()
     }
 
     fn decide(&mut self, round: &mut Round<'_>) {
@@ -77,9 +77,7 @@ impl Policy for Flow {
             round.backlog.update_turns(round.replica.state());
         }
         // This lends the room that the plan passes up, and finds out why the rest wait.
-        while let Some(user) = round.next_user() {
-            round.serve(user);
-        }
+        self.fair.decide(round);
     }
 
     fn observe(&mut self, run: &[Change], state: &State) {
@@ -166,7 +164,7 @@ impl Flow {
                     self.steps.push_front(step);
                     return round.adjourn();
                 }
-                Step::Assign(Assignment { stage, task, site }) => _ = round.assign(stage, task, site),
+                Step::Assign(Assignment { stage, task, site }) => round.assign(stage, task, site),
                 Step::Place(stage, tasks) => {
                     let left = tasks.saturating_sub(round.place_out_of_turn(stage, tasks));
                     if left > 0 && round.is_spent() {
