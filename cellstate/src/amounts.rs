@@ -71,6 +71,12 @@ impl Amounts {
         Self { cpu, memory, gpu, named: Vec::new() }
     }
 
+    /// Milli-CPU, bytes and milli-GPU, in the order of a node's [headroom](crate::Room::headroom).
+    #[inline]
+    pub fn columns(&self) -> [i64; 3] {
+        [self.cpu.0, self.memory.0, self.gpu.0]
+    }
+
     #[inline]
     pub fn named(&self) -> &[(Name, i64)] {
         &self.named

@@ -90,7 +90,7 @@ impl Line {
         Self {
             likeness,
             queue,
-            demand: [demand.cpu.0, demand.memory.0, demand.gpu.0],
+            demand: demand.columns(),
             head: None,
             rest: BTreeSet::new(),
             listed: None,

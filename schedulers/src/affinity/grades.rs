@@ -169,7 +169,7 @@ impl Grades {
         let Some(Some(seat)) = self.seats.get_mut(id.index()) else { return };
         let (size, grade) = (&seat.spec.capacity, &mut self.all[seat.grade]);
         let (capacity, free) = match room.is_open(id) {
-            true => ([size.cpu.0, size.memory.0, size.gpu.0], room.headroom(id).map(|free| free.max(0))),
+            true => (size.columns(), room.headroom(id).map(|free| free.max(0))),
             false => Default::default(),
         };
         grade.count(seat, capacity, free);

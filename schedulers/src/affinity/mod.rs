@@ -308,8 +308,7 @@ impl Affinity {
 
 /// CPU, memory and GPU.
 fn columns(room: &Room, shape: ShapeId) -> [i64; 3] {
-    let demand = &room.shape(shape).demand;
-    [demand.cpu.0, demand.memory.0, demand.gpu.0]
+    room.shape(shape).demand.columns()
 }
 
 #[inline]

@@ -196,7 +196,7 @@ impl Chooser {
             None => self.parts[0].territory.resize(room.node_slots()),
         }
         let total = room.ledger().capacity();
-        self.weights = [total.cpu.0, total.memory.0, total.gpu.0].map(|total| 1.0 / total.max(1) as f32);
+        self.weights = total.columns().map(|total| 1.0 / total.max(1) as f32);
     }
 
     /// Machines of one kind mostly join together, so equal ranges would leave some threads with none of them.

@@ -22,7 +22,7 @@ impl Round<'_> {
     /// Whether no other waiting task could start where the line's cannot, so that none can overtake it.
     pub fn is_smallest(&self, line: LineId) -> bool {
         let least = self.backlog.least_demand();
-        self.asks_at_most(line, [least.cpu.0, least.memory.0, least.gpu.0])
+        self.asks_at_most(line, least.columns())
     }
 
     fn asks_at_most(&self, line: LineId, least: [i64; 3]) -> bool {
