@@ -129,6 +129,8 @@ pub struct Usage {
     pub disk: Bytes,
     /// Its part of what its machine sent or received.
     pub network: Bytes,
+    /// Read and written by its processes, to files, pipes or anything else, whether or not a cache served it.
+    pub io: Bytes,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Abort, Account, AccountId, Ask, AttemptId, Charge, Hold, Job, JobId, Layout, NodeId, NodeSpec,
+    Abort, Account, AccountId, Ask, AttemptId, Charge, Grounds, Hold, Job, JobId, Layout, NodeId, NodeSpec,
     NodeStatus, OccupantId, Outcome, Profile, Recurrence, Report, SchedulerId, Shape, ShapeId, Span, Stage,
     StageId, StopReason, Strain, TaskId, TaskSet, Time, Version,
 };
@@ -90,6 +90,7 @@ pub enum Change {
     Twinned {
         original: AttemptId,
         backup: AttemptId,
+        grounds: Option<Box<Grounds>>,
     },
     /// A queued attempt takes the room that its predecessor has just left.
     Promoted(Placement),

@@ -283,6 +283,11 @@ impl Stage {
         self.live.is_empty() && self.waiting.is_empty() && self.delayed().is_none()
     }
 
+    /// Every task has succeeded, though an attempt that lost to its twin may still be stopping.
+    pub(crate) fn is_done(&self) -> bool {
+        self.is_quiet() || self.spec.rules.speculate && self.succeeded == self.spec.count
+    }
+
     /// Takes tasks out of whichever sets they are in.
     pub(crate) fn forget(&mut self, tasks: &TaskSet) {
         self.waiting.remove_all(tasks);
@@ -405,6 +410,11 @@ impl Job {
         let mut counts = TaskCounts::default();
         self.stages.iter().for_each(|stage| counts += stage.counts());
         counts
+    }
+
+    #[inline]
+    pub fn speculates(&self) -> bool {
+        self.stages.iter().any(|stage| stage.spec.rules.speculate)
     }
 
     /// Whether it has had a stage that could start, and so counts against `max_running_jobs`.

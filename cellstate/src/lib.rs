@@ -6,6 +6,7 @@
 
 mod amounts;
 mod attempt;
+mod backup;
 mod cell;
 mod change;
 mod ids;
@@ -29,6 +30,7 @@ mod units;
 
 pub use amounts::{Amounts, Resource, Share};
 pub use attempt::{Attempt, Exit, Outcome, Report, StopReason, Usage};
+pub use backup::{Grounds, Oversight, Progress, Signal, Symptom};
 pub use cell::{Archive, Cell, News, Rejected, Target};
 pub use change::{Batch, Change, Ending, Fate, Placement, Start};
 pub use ids::*;
@@ -37,8 +39,8 @@ pub use layout::{Bound, Gate, Layout, Lending, Queue, Seat};
 pub use refusal::{Refusal, RefusalKind};
 pub use replica::{Replica, Scope};
 pub use room::{
-    Account, Admission, Ask, BLOCK, Charge, Devices, Hold, Ledger, Load, Node, NodeState, NodeStatus,
-    Presence, Room, SpanRule, Standing, Strain, nodes_in,
+    Account, Admission, Ask, BLOCK, Charge, Devices, Hold, Ledger, Load, Misconduct, Node, NodeState,
+    NodeStatus, Presence, Room, SetAside, SpanRule, Standing, Strain, nodes_in,
 };
 pub use snapshot::Snapshot;
 pub use spec::*;

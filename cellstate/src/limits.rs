@@ -15,7 +15,8 @@ pub const MAX_SPAN: Span = Span::from_secs(3650 * 86_400);
 pub const MAX_NODES: usize = 1_000_000;
 pub const MAX_QUEUES: usize = 100_000;
 pub const MAX_QUEUE_DEPTH: usize = 16;
-pub const MAX_SCHEDULERS: usize = 64;
+/// With the speculation scheduler they fill the bits of a word.
+pub const MAX_SCHEDULERS: usize = 63;
 pub const MAX_LABELS: usize = 256;
 pub const MAX_NAME_BYTES: usize = 253;
 

@@ -119,6 +119,13 @@ impl State {
         self.attempt(*self.attempts.twins.get(&id)?)
     }
 
+    /// Whether it is a backup whose original runs on, so that stopping it sets no task back.
+    pub fn is_spare(&self, attempt: &Attempt) -> bool {
+        attempt.is_backup
+            && attempt.stop.is_none()
+            && self.twin(attempt.id).is_some_and(|twin| twin.id < attempt.id && twin.stop.is_none())
+    }
+
     /// Applies a batch. `before` sees each change with the state that it is about to change.
     #[inline]
     pub fn apply_batch(&mut self, batch: &Batch, mut before: impl FnMut(&Change, &Self)) {
@@ -288,7 +295,7 @@ impl State {
             }),
 
             Change::Promoted(placement) => self.promote(placement),
-            Change::Twinned { original, backup } if has_attempts => {
+            Change::Twinned { original, backup, .. } if has_attempts => {
                 self.attempts.twins.extend([(*original, *backup), (*backup, *original)]);
             }
             Change::Stopping { attempt, reason } if has_attempts => {

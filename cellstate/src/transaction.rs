@@ -7,7 +7,8 @@ use smallvec::SmallVec;
 
 use crate::limits::MAX_FALLBACKS;
 use crate::{
-    AttemptId, JobId, NodeId, Refusal, SchedulerId, StageId, StageIndex, TaskIndex, ThreadId, Version,
+    AttemptId, Grounds, JobId, NodeId, Refusal, SchedulerId, StageId, StageIndex, TaskIndex, ThreadId,
+    Version,
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
@@ -54,6 +55,8 @@ pub struct Transaction {
     /// Tried for lost claims, after all first choices.
     pub fallbacks: Fallbacks,
     pub hold: Option<Box<HoldRequest>>,
+    /// Recorded with the backups that it claims.
+    pub grounds: Option<Box<Grounds>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -59,6 +59,12 @@ impl Span {
         Self((self.0 as f64 * factor).round() as i64)
     }
 
+    /// For showing a guess: to a second, or to a tenth if it is short.
+    pub fn rounded(self) -> Self {
+        let step = if self < Self::from_secs(10) { Self::from_millis(100) } else { Self::from_secs(1) };
+        Self(self.0.saturating_add(step.0 / 2) / step.0 * step.0)
+    }
+
     pub fn as_secs_f64(self) -> f64 {
         self.0 as f64 / 1e6
     }

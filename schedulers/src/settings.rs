@@ -1,8 +1,8 @@
 //! The `[[scheduler]]` tables of a configuration.
 
 use ohm_cellstate::{
-    Cell, CommitMode, Detection, Invalid, JobSpec, Layout, Milli, Name, Seat, Sharing, Span, ThreadId,
-    require,
+    Cell, CommitMode, Detection, Invalid, JobSpec, Layout, Lending, Milli, Name, Seat, Sharing, Span,
+    ThreadId, require,
 };
 use serde::{Deserialize, Serialize};
 
@@ -128,6 +128,7 @@ impl Lineup {
     pub fn with_schedulers(self, schedulers: Vec<SchedulerSpec>) -> Result<Self, Invalid> {
         for spec in &schedulers {
             let place = |key| format!("scheduler {:?}, {key}", spec.name);
+            require!(*spec.name != *Seat::SPECULATION, place("name"), "belongs to the scheduler of backups");
             require!(spec.threads > 0, place("threads"), "must be at least 1");
             require!(!spec.queues.is_empty(), place("queues"), "lists none");
         }
@@ -167,14 +168,14 @@ impl Lineup {
     }
 
     fn seats(&self) -> Vec<Seat> {
-        self.schedulers
-            .iter()
-            .map(|spec| Seat {
-                name: spec.name.clone(),
-                queues: spec.queues.clone(),
-                lending: spec.policy.lending(),
-            })
-            .collect()
+        let seat = |spec: &SchedulerSpec| Seat {
+            name: spec.name.clone(),
+            queues: spec.queues.clone(),
+            lending: spec.policy.lending(),
+        };
+        let speculation =
+            Seat { name: Seat::SPECULATION.into(), queues: Vec::new(), lending: Lending::default() };
+        self.schedulers.iter().map(seat).chain([speculation]).collect()
     }
 }
 

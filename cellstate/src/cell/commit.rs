@@ -273,22 +273,23 @@ impl Cell {
     #[inline(always)]
     fn grant(&mut self, trial: &mut Trial<'_>, grant: Grant) {
         trial.placed += 1;
-        self.place(grant, trial.proposal.by.scheduler);
+        let backup = self.place(grant, trial.proposal.by.scheduler);
+        if let Some(original) = grant.original {
+            self.emit(Change::Twinned { original, backup, grounds: trial.transaction.grounds.clone() });
+        }
     }
 
     /// Starts a granted task. The caller then [moves the node's version](Cell::move_claimed_versions).
     #[inline(always)]
-    pub(super) fn place(&mut self, grant: Grant, scheduler: SchedulerId) {
+    pub(super) fn place(&mut self, grant: Grant, scheduler: SchedulerId) -> AttemptId {
         let start = if grant.original.is_some() { Start::Backup } else { Start::Now };
         let placement = self.new_placement(grant, scheduler, start);
         self.emit(Change::Placed(placement));
-        if let Some(original) = grant.original {
-            self.emit(Change::Twinned { original, backup: placement.attempt });
-        }
         if !self.hold_terms.is_empty() {
             self.use_hold(grant.ask.stage, grant.charge.node);
         }
         self.paces.note_fresh_room(grant.ask.stage, grant.charge.node, self.state.time);
+        placement.attempt
     }
 
     #[inline(always)]

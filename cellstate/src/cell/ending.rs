@@ -6,8 +6,8 @@ use super::{Cell, Timer};
 use crate::limits::{MAX_LOSSES, MAX_SPAN};
 use crate::state::WARMED_AT_ONCE;
 use crate::{
-    Attempt, AttemptId, Change, Ending, Exit, Fate, Job, JobId, Outcome, Recurrence, Report, Span,
-    StopReason, TaskId, TaskPhase, Usage,
+    Attempt, AttemptId, Change, Ending, Exit, Fate, Job, JobId, Misconduct, Outcome, Recurrence, Report,
+    Span, StopReason, TaskId, TaskPhase, Usage,
 };
 
 /// A service that ran this long was healthy, and its backoff starts again from the shortest.
@@ -109,7 +109,8 @@ impl Cell {
         let outcome = judge(&report.exit, attempt.stop);
         let fate = self.fate(job, attempt, outcome, twin.is_some());
         let (account, gang, stage) = (job.account, job.gang, job.stage(task.stage));
-        let (failed_on, may_be_last) = (stage.record(task.index).failed_on, stage.live.len() == 1);
+        let failed_on = stage.record(task.index).failed_on;
+        let may_be_last = stage.live.len() == 1 || stage.running == 1 && stage.spec.rules.speculate;
         let timed = if fate == Fate::Succeeded { self.timed(job, attempt, &report) } else { None };
         let is_measured = fate == Fate::Succeeded && report.usage.run_time > Span::ZERO;
         let profiled = if is_measured { self.profiled(job, attempt, &report.usage) } else { None };
@@ -144,7 +145,7 @@ impl Cell {
             _ => {}
         }
         if is_nodes_fault {
-            self.set_aside(charge.node, AFTER_FAULT);
+            self.set_aside(charge.node, Misconduct::LaunchFailed, AFTER_FAULT);
         }
         if gang && fate != Fate::Succeeded {
             self.stop_gang(task.job);

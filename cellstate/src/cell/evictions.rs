@@ -84,7 +84,7 @@ impl<'a> Case<'a> {
         let is_evictable = owner.stage(attempt.task.stage).spec.rules.preemptible;
         match attempt {
             Attempt { is_queued: true, .. } | Attempt { stop: Some(_), .. } => None,
-            Attempt { is_backup: true, .. } => Some(attempt.since),
+            _ if cell.state.is_spare(attempt) => Some(attempt.since),
             _ => is_evictable.then(|| attempt.since + cell.state.layout().queue(owner.queue).min_run_time),
         }
     }
@@ -115,7 +115,7 @@ impl<'a> Case<'a> {
             let guaranteed = guarantee.map_or(0, |guarantee| guarantee.of(resource, self.ledger.capacity()));
             self.ledger.used(owner.queue).get(resource) >= guaranteed.min(*due)
         };
-        let may = first.is_backup
+        let may = self.cell.state.is_spare(first)
             || self.ledger.layout().queue(self.job.queue).preempt
                 && match owner.queue == self.job.queue {
                     true => owner.priority < self.job.priority,

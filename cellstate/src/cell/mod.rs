@@ -6,6 +6,7 @@ mod evictions;
 mod holds;
 mod jobs;
 mod nodes;
+mod oversight;
 mod progress;
 mod retry;
 mod slots;
@@ -160,7 +161,7 @@ impl Cell {
                 Presence::Removed => self.vacant_nodes.push(id),
                 _ => _ = self.node_ids.insert(node.spec.name.clone(), id),
             }
-            self.timers.extend(node.status.set_aside_until.map(|until| (until, Timer::SetAside(id))));
+            self.timers.extend(node.status.set_aside.map(|aside| (aside.until, Timer::SetAside(id))));
         }
         self.user_job_counts = vec![0; room.ledger.accounts().len()];
         let accounts = room.ledger.accounts().iter().zip((0..).map(AccountId));
@@ -344,6 +345,8 @@ impl Cell {
             self.news.work_for |= 1 << scheduler.0;
         }
         match change {
+            Change::JobAdded(job) if job.speculates() => self.note_speculation(),
+            Change::StageAdded { stage, .. } if stage.spec.rules.speculate => self.note_speculation(),
             Change::Ended(ending) => self.note_freed(ending.charge.node),
             Change::Vacated { charge, .. } => self.note_freed(charge.node),
             Change::NodeSet { node, .. } => self.note_freed(*node),
@@ -353,6 +356,12 @@ impl Cell {
             Change::Held { .. } => self.news.room_freed = true,
             Change::Configured(_) => self.news.work_for = u64::MAX,
             _ => {}
+        }
+    }
+
+    fn note_speculation(&mut self) {
+        if let Some(scheduler) = self.state.layout().scheduler_id(Seat::SPECULATION) {
+            self.news.work_for |= 1 << scheduler.0;
         }
     }
 

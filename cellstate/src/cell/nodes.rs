@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::{Cell, NodeVersion, Rejected, Timer};
 use crate::limits::{MAX_CELL_TOTAL, MAX_NAMED_KINDS, MAX_NODES};
 use crate::{
-    Admission, Attempt, AttemptId, Change, Exit, JobId, Load, NodeId, NodeSpec, NodeStatus, OccupantId,
-    OnDisconnect, Presence, Rules, Shape, Span, StopReason, did_you_mean,
+    Admission, Attempt, AttemptId, Change, Exit, JobId, Load, Misconduct, NodeId, NodeSpec, NodeStatus,
+    OccupantId, OnDisconnect, Presence, Rules, SetAside, Shape, Span, StopReason, did_you_mean,
 };
 
 /// A node is set aside once tasks of this many jobs have failed on it and then succeeded elsewhere.
@@ -118,7 +118,7 @@ impl Cell {
 
     pub fn resume(&mut self, node: NodeId) {
         self.blame.remove(&node);
-        self.mark(node, |status| (status.admission, status.set_aside_until) = (Admission::Open, None));
+        self.mark(node, |status| (status.admission, status.set_aside) = (Admission::Open, None));
     }
 
     /// Charges a node for work that the cell cannot refuse, whether it fits or not.
@@ -156,21 +156,21 @@ impl Cell {
         }
         if jobs.len() >= JOBS_TO_SET_ASIDE {
             self.blame.remove(&node);
-            self.set_aside(node, SET_ASIDE_FOR);
+            self.set_aside(node, Misconduct::TasksFailed, SET_ASIDE_FOR);
         }
     }
 
-    pub(super) fn set_aside(&mut self, node: NodeId, span: Span) {
+    pub(super) fn set_aside(&mut self, node: NodeId, cause: Misconduct, span: Span) {
         let (status, until) = (self.state.room.node(node).status, self.now() + span);
-        if status.is_member() && status.set_aside_until.is_none() {
+        if status.is_member() && status.set_aside.is_none_or(|earlier| earlier.until < until) {
             self.timers.insert((until, Timer::SetAside(node)));
-            self.close(node, |status| status.set_aside_until = Some(until));
+            self.close(node, |status| status.set_aside = Some(SetAside { until, cause }));
         }
     }
 
     pub(super) fn end_set_aside(&mut self, node: NodeId) {
-        if self.state.room.node(node).status.set_aside_until.is_some_and(|until| until <= self.now()) {
-            self.mark(node, |status| status.set_aside_until = None);
+        if self.state.room.node(node).status.set_aside.is_some_and(|aside| aside.until <= self.now()) {
+            self.mark(node, |status| status.set_aside = None);
         }
     }
 
@@ -182,7 +182,7 @@ impl Cell {
         }
     }
 
-    fn mark(&mut self, id: NodeId, edit: impl FnOnce(&mut NodeStatus)) {
+    pub(super) fn mark(&mut self, id: NodeId, edit: impl FnOnce(&mut NodeStatus)) {
         let node = self.state.room.node(id);
         let mut status = node.status;
         edit(&mut status);

@@ -15,8 +15,12 @@ impl Cell {
             if self.state.job(id).is_some() {
                 self.regroup_gang(id);
                 while self.pass_gates(id) {}
-                if self.is_finished(self.job(id)) {
+                let job = self.job(id);
+                if self.is_finished(job) {
                     affected.extend(self.finish(id));
+                } else if job.speculates() && job.final_state() == WorkState::Succeeded {
+                    // A loser on a node that is out of touch takes a whole lease to stop.
+                    affected.extend(self.tell_dependents(id, true));
                 }
             }
             next = affected.pop();
@@ -38,7 +42,7 @@ impl Cell {
             {
                 has_aborted |= self.abort(stage_id, stage.waiting.clone(), Abort::ParentStage(index));
             } else if job.awaited.is_empty()
-                && parents().all(|(_, parent)| parent.is_quiet())
+                && parents().all(|(_, parent)| parent.is_done())
                 && (job.is_under_way() || self.pass_turnstiles(id))
             {
                 self.emit(Change::StageOpened(stage_id));
@@ -93,7 +97,10 @@ impl Cell {
         let gates = (!self.turnstiles.is_empty()).then(|| self.leave_turnstiles(id));
         self.emit(Change::JobFinished(id));
         gates.into_iter().for_each(|gates| self.let_in(gates));
+        self.tell_dependents(id, succeeded)
+    }
 
+    fn tell_dependents(&mut self, id: JobId, succeeded: bool) -> Vec<JobId> {
         let dependents = Vec::from_iter(self.dependents.remove(&id).unwrap_or_default());
         for job in dependents.iter().copied() {
             if succeeded {

@@ -159,7 +159,7 @@ impl<'a> Case<'a> {
             let is_least = |cost: &Cost| bids.peek().is_none_or(|Reverse((next, _))| cost <= next);
             let is_taken = cost.as_ref().is_some_and(is_least);
             if is_taken && losers.iter().all(|queue| self.stays_ahead(*queue)) {
-                let lost = units.iter().map(|unit| unit[0]).filter(|first| !first.is_backup);
+                let lost = units.iter().map(|unit| unit[0]).filter(|first| !self.cell.state.is_spare(first));
                 losers.extend(lost.map(|first| self.cell.job(first.task.job).queue));
                 sites[at].prospect = prospect;
                 sites[at].prospect.fill(&self.cell.state.room);
@@ -213,7 +213,9 @@ impl<'a> Case<'a> {
                 set(prospect, &unit, 1);
                 units.push(unit);
             } else if !self.victims.contains(&attempt.id) {
-                rest.retain(|other| other.task.stage_id() != attempt.task.stage_id() || other.is_backup);
+                rest.retain(|other| {
+                    other.task.stage_id() != attempt.task.stage_id() || self.cell.state.is_spare(other)
+                });
             }
         }
         // A later and larger victim may have made an earlier one needless.
@@ -254,7 +256,7 @@ impl<'a> Case<'a> {
     }
 
     fn class(&self, victim: &Attempt) -> Class {
-        (!victim.is_backup).then(|| self.cell.job(victim.task.job).priority)
+        (!self.cell.state.is_spare(victim)).then(|| self.cell.job(victim.task.job).priority)
     }
 
     fn cost(&self, units: &[Vec<&Attempt>]) -> Cost {

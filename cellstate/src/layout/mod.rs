@@ -96,6 +96,11 @@ pub struct Seat {
     pub lending: Lending,
 }
 
+impl Seat {
+    /// The name of the scheduler that launches backups. It serves no queue.
+    pub const SPECULATION: &str = "speculation";
+}
+
 /// How a scheduler's queues divide room that is beyond their guarantees.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Lending {
@@ -237,7 +242,8 @@ impl Layout {
     }
 
     fn seat(&mut self, seats: &[Seat]) -> Result<(), Invalid> {
-        require!(seats.len() <= MAX_SCHEDULERS, "scheduler", "more than {MAX_SCHEDULERS} schedulers");
+        let serving = seats.iter().filter(|seat| *seat.name != *Seat::SPECULATION).count();
+        require!(serving <= MAX_SCHEDULERS, "scheduler", "more than {MAX_SCHEDULERS} schedulers");
         for (name, is_seated) in &mut self.schedulers {
             *is_seated = seats.iter().any(|seat| seat.name == *name);
         }
@@ -303,7 +309,7 @@ impl Layout {
 
     fn seat_id(&mut self, name: &Name) -> SchedulerId {
         self.scheduler_id(name).unwrap_or_else(|| {
-            if self.schedulers.len() < MAX_SCHEDULERS {
+            if self.schedulers.len() <= MAX_SCHEDULERS {
                 self.schedulers.push((name.clone(), false));
             }
             let vacant = self.schedulers.iter().rposition(|(_, is_seated)| !is_seated);

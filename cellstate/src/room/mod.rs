@@ -22,7 +22,7 @@ pub(crate) use self::hold::{Need, Prospect};
 pub use self::ledger::{Account, Ledger, Standing};
 pub(crate) use self::load::Watch;
 pub use self::load::{Load, Strain};
-pub use self::node::{Admission, Devices, Node, NodeState, NodeStatus, Presence};
+pub use self::node::{Admission, Devices, Misconduct, Node, NodeState, NodeStatus, Presence, SetAside};
 pub use self::rule::SpanRule;
 use crate::{
     AccountId, Amounts, Bound, Bytes, Milli, Name, NodeId, NodeSpec, QueueId, Refusal, Shape, ShapeId,

@@ -1,5 +1,6 @@
 //! A node's standing in the cell, and its GPUs.
 
+use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -31,7 +32,35 @@ impl Node {
 pub struct NodeStatus {
     pub presence: Presence,
     pub admission: Admission,
-    pub set_aside_until: Option<Time>,
+    pub set_aside: Option<SetAside>,
+}
+
+/// A node takes no new work for a while.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SetAside {
+    pub until: Time,
+    pub cause: Misconduct,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Misconduct {
+    LaunchFailed,
+    TasksFailed,
+    /// Its speed, as a part of what it should be.
+    Slow(Milli),
+}
+
+impl fmt::Display for Misconduct {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::LaunchFailed => f.write_str("it could not start a task"),
+            Self::TasksFailed => f.write_str("tasks of several jobs failed on it, and succeeded elsewhere"),
+            Self::Slow(speed) => {
+                write!(f, "its tasks run at {}% of their usual speed", (speed.as_f64() * 100.0).round())
+            }
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,7 +108,7 @@ pub enum NodeState {
 
 impl NodeStatus {
     pub(crate) const ABSENT: Self =
-        Self { presence: Presence::Removed, admission: Admission::Open, set_aside_until: None };
+        Self { presence: Presence::Removed, admission: Admission::Open, set_aside: None };
 
     pub fn state(&self) -> NodeState {
         match (self.presence, self.admission) {
@@ -88,9 +117,13 @@ impl NodeStatus {
             (Presence::Disconnected, _) => NodeState::Disconnected,
             (_, Admission::Cordoned) => NodeState::Cordoned,
             (_, Admission::Draining) => NodeState::Draining,
-            _ if self.set_aside_until.is_some() => NodeState::SetAside,
+            _ if self.set_aside.is_some() => NodeState::SetAside,
             _ => NodeState::Ready,
         }
+    }
+
+    pub fn is_set_aside_as_slow(&self) -> bool {
+        matches!(self.set_aside, Some(SetAside { cause: Misconduct::Slow(_), .. }))
     }
 
     /// Whether its capacity counts towards the cell's.

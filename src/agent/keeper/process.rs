@@ -252,6 +252,7 @@ impl Process {
             _ = (0..=(1 << 20) / LARGEST_WRITE).all(|_| self.drain(stream, buffer, log_dir));
         }
         let usage = Usage {
+            io: Bytes(0),
             run_time: now - self.started,
             cpu_time: self.usage.cpu_time.max(self.sampled_cpu_time),
             ..self.usage
