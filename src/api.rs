@@ -123,6 +123,10 @@ pub struct AttemptView {
     pub run_time_s: f64,
     pub cpu_time_s: f64,
     pub peak_memory: i64,
+    /// From 0 to 1, while it runs, if it reports any.
+    pub progress: Option<f64>,
+    /// Read and written, whether or not a cache served it.
+    pub io_bytes: i64,
     /// These two are 0 until it has ended.
     pub disk_bytes: i64,
     pub network_bytes: i64,
@@ -238,6 +242,7 @@ pub struct NodeView {
     pub tasks: usize,
     /// The machine's one-minute load average, while it is connected.
     pub load: Option<f64>,
+    pub host: Name,
     pub address: Name,
     pub rack: Option<Name>,
     pub labels: BTreeMap<Name, Name>,

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use bytes::Bytes as Data;
 use ohm_cellstate::{
-    AttemptId, Bytes, Devices, JobId, Load, Name, NodeId, NodeSpec, Report, Rules, Span, StageId, TaskIndex,
-    Terms, Time,
+    AttemptId, Bytes, Devices, JobId, Load, Name, NodeId, NodeSpec, Report, Rules, Signal, StageId,
+    TaskIndex, Terms, Time,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -184,8 +184,7 @@ impl Ended {
 /// A running attempt's use so far.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sample {
-    pub attempt: AttemptId,
-    pub cpu_time: Span,
+    pub signal: Signal,
     pub peak_memory: Bytes,
     pub ports: Vec<u16>,
 }

@@ -35,6 +35,9 @@ pub struct NodeArgs {
     /// Take only jobs that tolerate this; repeatable
     #[arg(long = "taint", value_name = "NAME")]
     taints: Vec<String>,
+    /// The machine that the node is on; a backup never runs on its original's [default: the host's name]
+    #[arg(long, value_name = "NAME")]
+    pub host: Option<String>,
     /// The rack that the node stands in
     #[arg(long)]
     rack: Option<String>,
@@ -120,7 +123,7 @@ impl NodeArgs {
         let [cpu, disk, network] =
             [self.speed, self.disk_speed, self.net_speed].map(|speed| speed.unwrap_or(Milli::ONE));
         NodeSpec {
-            host: host.into(),
+            host: self.host.as_deref().unwrap_or(host).into(),
             address: self.address.as_deref().unwrap_or(host).into(),
             rack: self.rack.as_deref().map(Name::from),
             labels: self

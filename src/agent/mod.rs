@@ -53,6 +53,7 @@ pub async fn run(options: AgentOptions, joined: oneshot::Sender<()>) -> Result<(
         .clone()
         .unwrap_or_else(|| if let Mode::Simulated(_) = mode { "sim".into() } else { host_name() });
     check_name("--name", &name, ".")?;
+    node.host.iter().try_for_each(|host| check_name("--host", host, "."))?;
     let dir: PathBuf = home.agent_dir(&name);
     home::create_private_dir(&dir)?;
     let _lock = home::try_lock(&dir.join("agent.lock"))?.with_context(|| {

@@ -219,6 +219,8 @@ fn describe(view: &JobView) -> String {
         let ports: Vec<_> = attempt.ports.iter().map(ToString::to_string).collect();
         let ports = if ports.is_empty() { String::new() } else { format!(" on port {}", ports.join(", ")) };
         let outcome = attempt.outcome.map(|outcome| format!("{outcome}: ")).unwrap_or_default();
+        let progress =
+            attempt.progress.map(|part| format!(", {:.0}% done", part * 100.0)).unwrap_or_default();
         [
             attempt.task.clone(),
             attempt.attempt.to_string(),
@@ -226,7 +228,7 @@ fn describe(view: &JobView) -> String {
             seconds(attempt.run_time_s),
             seconds(attempt.cpu_time_s),
             or_dash((attempt.peak_memory > 0).then_some(Bytes(attempt.peak_memory))),
-            format!("{outcome}{}{ports}", attempt.detail),
+            format!("{outcome}{}{ports}{progress}", attempt.detail),
         ]
     };
     let stages = table(

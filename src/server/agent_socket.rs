@@ -99,7 +99,7 @@ async fn listen(
                 }
                 ToServer::Samples(samples) => {
                     link.telemetry.lock().samples =
-                        samples.into_iter().map(|sample| (sample.attempt, sample)).collect();
+                        samples.into_iter().map(|sample| (sample.signal.attempt, sample)).collect();
                 }
                 ToServer::Logs { request, reply } => {
                     if let Some(waiter) = log_waiters.lock().remove(&request) {

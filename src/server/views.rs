@@ -134,6 +134,8 @@ fn past_attempt_view(found: &Found<'_>, attempt: PastAttempt) -> AttemptView {
         run_time_s: usage.run_time.as_secs_f64(),
         cpu_time_s: usage.cpu_time.as_secs_f64(),
         peak_memory: usage.peak_memory.0,
+        progress: None,
+        io_bytes: usage.io.0,
         disk_bytes: usage.disk.0,
         network_bytes: usage.network.0,
         ports: Vec::new(),
@@ -145,6 +147,7 @@ fn live_attempt_view(durable: &Durable<'_>, found: &Found<'_>, attempt: &Attempt
         .links
         .of(attempt.charge.node)
         .and_then(|link| link.telemetry.lock().samples.get(&attempt.id).cloned());
+    let signal = sample.as_ref().map(|sample| sample.signal);
     AttemptView {
         task: task_name(&found.job, attempt.task),
         attempt: attempt.number,
@@ -155,8 +158,13 @@ fn live_attempt_view(durable: &Durable<'_>, found: &Found<'_>, attempt: &Attempt
         exit_code: None,
         detail: attempt.stop.map_or_else(|| "running".into(), |reason| format!("stopping ({reason})")),
         run_time_s: (durable.now - attempt.since).as_secs_f64(),
-        cpu_time_s: sample.as_ref().map_or(0.0, |sample| sample.cpu_time.as_secs_f64()),
+        cpu_time_s: signal.map_or(0.0, |signal| signal.cpu_time.as_secs_f64()),
         peak_memory: sample.as_ref().map_or(0, |sample| sample.peak_memory.0),
+        // Rounded, or 0.4 would show the error of its few bits.
+        progress: signal
+            .and_then(|signal| signal.progress)
+            .map(|(part, _)| (part.as_f64() * 1e6).round() / 1e6),
+        io_bytes: signal.map_or(0, |signal| signal.io.0),
         disk_bytes: 0,
         network_bytes: 0,
         ports: sample.map(|sample| sample.ports).unwrap_or_default(),
@@ -172,6 +180,7 @@ pub fn node_view(durable: &Durable<'_>, id: NodeId) -> NodeView {
         used: (&room.used(id)).into(),
         tasks: durable.state.attempts_on(id).filter(|attempt| !attempt.is_queued).count(),
         load: durable.links.of(id).and_then(|link| link.telemetry.lock().load),
+        host: node.spec.host.clone(),
         address: node.spec.address.clone(),
         rack: node.spec.rack.clone(),
         labels: node.spec.labels.clone(),

@@ -12,6 +12,7 @@ mod nodes;
 mod pack;
 mod processes;
 mod real_data;
+mod signals;
 mod sim;
 mod teams;
 mod yarn;

@@ -1,9 +1,9 @@
 //! Turns an assignment into what `execve` takes: a program, arguments, an environment and a directory.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::CString;
+use std::ffi::{CString, OsStr};
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::unix::ffi::OsStringExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -16,6 +16,7 @@ use crate::home::TOKEN_VARIABLE;
 use crate::protocol::is_passed_by_default;
 
 const MARKER: &str = "OHM_ATTEMPT_KEY";
+const PROGRESS: &str = "OHM_PROGRESS";
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 /// The task would not start on a healthy node either.
@@ -63,6 +64,7 @@ impl Command {
         machine: &Machine,
         defaults: &Defaults,
         ports: &[u16],
+        progress: &Path,
     ) -> Result<Self> {
         let Assignment { stage, task } = assignment;
         let cwd = stage.cwd.as_ref().map_or_else(|| defaults.cwd.clone(), |cwd| defaults.cwd.join(cwd));
@@ -86,11 +88,11 @@ impl Command {
             defaults.environment.iter().chain(&stage.env).map(|(key, value)| (key.as_str(), value.as_str()));
         let mut environment: BTreeMap<_, _> =
             inherited.chain(own.iter().map(|(key, value)| (*key, value.as_str()))).collect();
-        environment.retain(|key, _| ![TOKEN_VARIABLE, MARKER].contains(key));
+        environment.retain(|key, _| ![TOKEN_VARIABLE, MARKER, PROGRESS].contains(key));
         let entries = environment
             .iter()
-            .map(|(key, value)| format!("{key}={value}"))
-            .chain([defaults.marker(task.attempt)]);
+            .map(|(key, value)| entry(key, value))
+            .chain([entry(PROGRESS, progress), defaults.marker(task.attempt).into()]);
 
         let fill = |argument: &String| {
             task.item
@@ -107,6 +109,10 @@ impl Command {
             cwd: CString::new(cwd.into_os_string().into_vec())?,
         })
     }
+}
+
+fn entry(key: &str, value: impl AsRef<OsStr>) -> Vec<u8> {
+    [key.as_bytes(), b"=", value.as_ref().as_bytes()].concat()
 }
 
 /// Looks on the task's own `PATH`, as a shell in its directory would.

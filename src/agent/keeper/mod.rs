@@ -6,6 +6,7 @@ mod cgroup;
 mod command;
 mod journal;
 mod process;
+mod progress;
 mod supervisor;
 mod sys;
 mod traffic;

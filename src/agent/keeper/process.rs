@@ -13,6 +13,7 @@ use rustix::process::{Pid, Signal};
 
 use super::cgroup::Cgroup;
 use super::command::{Command, TaskFault};
+use super::progress::ProgressFile;
 use super::sys::{Exec, Reaped, Spawner, Step};
 use super::traffic::{Connections, Effort};
 use super::tree;
@@ -43,6 +44,8 @@ pub struct Process {
     cgroup: Option<Cgroup>,
     usage: Usage,
     sampled_cpu_time: Span,
+    sampled_io: Bytes,
+    progress: ProgressFile,
     effort: Effort,
     paced_until: Time,
 }
@@ -72,6 +75,7 @@ impl Process {
         command: &Command,
         cgroup: Option<Cgroup>,
         ports: Vec<u16>,
+        progress: ProgressFile,
         now: Time,
     ) -> Result<Self> {
         let pipes = [Pipe::new()?, Pipe::new()?];
@@ -103,6 +107,8 @@ impl Process {
             cgroup,
             usage: Usage::default(),
             sampled_cpu_time: Span::ZERO,
+            sampled_io: Bytes(0),
+            progress,
             effort: Effort::default(),
             paced_until: now + FIRST_PACE,
         })
@@ -199,12 +205,16 @@ impl Process {
 
     /// Measures the tree, and kills it if it holds more memory than it asked for.
     pub fn measure(&mut self, now: Time) {
-        let (tree, limit) = (self.tree(), self.assignment.stage.memory);
-        let tree::TreeUsage { cpu_time, resident } = tree::usage(&tree);
+        self.measure_tree(&self.tree(), now);
+    }
+
+    fn measure_tree(&mut self, tree: &[Pid], now: Time) {
+        let limit = self.assignment.stage.memory;
+        let tree::TreeUsage { cpu_time, resident } = tree::usage(tree);
         let is_over = self.needs_watching() && resident > limit;
         // The quick figure is too high for a tree that shares pages, so the slow one is taken where it matters.
         let may_be_peak = tree.len() > 1 && resident > self.usage.peak_memory && !self.needs_watching();
-        let memory = if is_over || may_be_peak { tree::held_memory(&tree) } else { resident };
+        let memory = if is_over || may_be_peak { tree::held_memory(tree) } else { resident };
         self.usage.peak_memory = self.usage.peak_memory.max(memory);
         self.sampled_cpu_time = self.sampled_cpu_time.max(cpu_time);
         if is_over && memory > limit {
@@ -222,15 +232,26 @@ impl Process {
         self.usage.network.0 += moved.0;
     }
 
-    pub fn sample(&self) -> Sample {
-        let (attempt, ports) = (self.assignment.task.attempt, self.ports.clone());
-        Sample { attempt, cpu_time: self.sampled_cpu_time, peak_memory: self.usage.peak_memory, ports }
+    /// Measures it, and everything else that the server is told.
+    pub fn sample(&mut self, now: Time) -> Sample {
+        let (tree, run_time) = (self.tree(), now - self.started);
+        self.measure_tree(&tree, now);
+        self.sampled_io = self.sampled_io.max(Bytes(self.usage.io.0 + tree::io(&tree).0));
+        let signal = ohm_cellstate::Signal {
+            attempt: self.assignment.task.attempt,
+            run_time,
+            cpu_time: self.sampled_cpu_time,
+            io: self.sampled_io,
+            progress: self.progress.read(run_time),
+        };
+        Sample { signal, peak_memory: self.usage.peak_memory, ports: self.ports.clone() }
     }
 
     /// Its root or one of its strays has ended. `inherited` is the peak that every child starts with: the keeper's.
-    pub fn note_reaped(&mut self, reaped: &Reaped, inherited: Bytes) {
+    pub fn note_reaped(&mut self, reaped: &Reaped, io: Bytes, inherited: Bytes) {
         self.usage.cpu_time = self.usage.cpu_time + reaped.cpu_time;
         self.usage.disk.0 += reaped.disk.0;
+        self.usage.io.0 += io.0;
         if reaped.peak_memory > inherited {
             self.usage.peak_memory = self.usage.peak_memory.max(reaped.peak_memory);
         }
@@ -252,7 +273,7 @@ impl Process {
             _ = (0..=(1 << 20) / LARGEST_WRITE).all(|_| self.drain(stream, buffer, log_dir));
         }
         let usage = Usage {
-            io: Bytes(0),
+            io: self.usage.io.max(self.sampled_io),
             run_time: now - self.started,
             cpu_time: self.usage.cpu_time.max(self.sampled_cpu_time),
             ..self.usage

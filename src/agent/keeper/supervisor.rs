@@ -15,9 +15,10 @@ use super::cgroup::Cgroups;
 use super::command::{Command, Defaults, Ports, TaskFault};
 use super::journal::Journal;
 use super::process::Process;
+use super::progress::ProgressDir;
 use super::sys::{self, Spawner};
 use super::traffic::{self, Connections, Traffic};
-use super::tree::{self, OwnChildren};
+use super::tree::{self, OwnChildren, OwnIo};
 use crate::agent::logs::{self, LARGEST_WRITE};
 use crate::agent::next_tasks::{Assignment, NextTasks};
 use crate::agent::wire::{Machine, boot_clock};
@@ -34,6 +35,8 @@ pub struct Supervisor {
     poller: OwnedFd,
     spawner: Spawner,
     children: OwnChildren,
+    io: OwnIo,
+    progress: ProgressDir,
     cgroups: Option<Cgroups>,
     journal: Journal,
     defaults: Defaults,
@@ -82,6 +85,8 @@ impl Supervisor {
             spawner: Spawner::new()?,
             children: OwnChildren::open()
                 .context("cannot list child processes; the kernel needs CONFIG_PROC_CHILDREN")?,
+            io: OwnIo::open(),
+            progress: ProgressDir::create(dir).context("cannot make a directory for progress")?,
             cgroups,
             journal,
             defaults,
@@ -186,13 +191,15 @@ impl Supervisor {
 
     fn spawn(&mut self, assignment: &Assignment, ports: Vec<u16>, now: Time) -> Result<()> {
         let Assignment { stage, task } = assignment;
-        let command = Command::new(assignment, &self.machine, &self.defaults, &ports)?;
+        let progress = self.progress.file(task.attempt);
+        let command = Command::new(assignment, &self.machine, &self.defaults, &ports, &progress.path)?;
         let cgroups = self.cgroups.as_ref().filter(|_| stage.memory.0 > 0);
         let cgroup = cgroups
             .map(|cgroups| cgroups.create(task.attempt, stage.memory))
             .transpose()
             .context("cannot make its cgroup")?;
-        let mut process = Process::start(&mut self.spawner, assignment, &command, cgroup, ports, now)?;
+        let mut process =
+            Process::start(&mut self.spawner, assignment, &command, cgroup, ports, progress, now)?;
         self.started += 1;
         let watch = |stream| {
             epoll::add(&self.poller, process.reader(stream), token(self.started, stream), EventFlags::IN)
@@ -241,14 +248,16 @@ impl Supervisor {
 
     /// An attempt ends only when its root and everything that it started have.
     pub fn reap(&mut self) -> Result<()> {
+        // So far it is the keeper's own.
+        self.io.take();
         while let Some(reaped) = sys::reap_any() {
-            let root_of = self.by_root.remove(&reaped.pid);
+            let (io, root_of) = (self.io.take(), self.by_root.remove(&reaped.pid));
             self.ending.extend(root_of);
             let inherited = sys::own_peak_memory();
             for key in &self.ending {
                 let process = self.processes.get_mut(key).expect("it is indexed");
                 if root_of == Some(*key) || process.strays.contains(&reaped.pid) {
-                    process.note_reaped(&reaped, inherited);
+                    process.note_reaped(&reaped, io, inherited);
                 }
             }
         }
@@ -357,10 +366,14 @@ impl Supervisor {
     fn tick(&mut self, now: Time) -> Option<ToServer> {
         let samples_all = self.ticks.is_multiple_of(TICKS_PER_SAMPLE);
         self.next.hand_back_overdue(now);
-        self.processes
-            .values_mut()
-            .filter(|process| samples_all || process.needs_watching())
-            .for_each(|process| process.measure(now));
+        let mut samples = Vec::new();
+        for process in self.processes.values_mut() {
+            if samples_all {
+                samples.push(process.sample(now));
+            } else if process.needs_watching() {
+                process.measure(now);
+            }
+        }
         if let Some(moved) = self.traffic.take(now) {
             let connections: LazyCell<_> = LazyCell::new(Connections::read);
             let most = self.processes.values_mut().map(|process| (process.most_moved(&connections), process));
@@ -370,7 +383,6 @@ impl Supervisor {
         let took = boot_clock() - now;
         (self.tick_at, self.attend_at) = (now + TICK.max(Span(took.0 * 10)), now);
         self.ticks += 1;
-        (samples_all && !self.is_idle())
-            .then(|| ToServer::Samples(self.processes.values().map(Process::sample).collect()))
+        (!samples.is_empty()).then_some(ToServer::Samples(samples))
     }
 }

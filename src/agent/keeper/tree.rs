@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek};
+use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use ohm_cellstate::{Bytes, Span};
@@ -26,6 +27,41 @@ impl OwnChildren {
         self.0.by_ref().take(u64::MAX).read_to_string(&mut list)?;
         Ok(pids(&list).collect())
     }
+}
+
+/// The keeper's own count of bytes read and written. Linux adds a child's to it as the child is reaped, which is the
+/// only way to learn its last: an ended process's own count can be read by root alone.
+pub struct OwnIo {
+    /// `None` on a kernel that keeps no count.
+    file: Option<File>,
+    total: i64,
+}
+
+impl OwnIo {
+    pub fn open() -> Self {
+        Self { file: File::open("/proc/self/io").ok(), total: 0 }
+    }
+
+    /// What has been added since the last call.
+    pub fn take(&mut self) -> Bytes {
+        let mut text = [0; 256];
+        let length = self.file.as_ref().and_then(|file| file.read_at(&mut text, 0).ok()).unwrap_or(0);
+        let total = characters(&text[..length]);
+        // This very read is counted too, from the next one on.
+        Bytes((total - std::mem::replace(&mut self.total, total + length as i64)).max(0))
+    }
+}
+
+/// proc_pid_io(5) begins with `rchar` and `wchar`.
+fn characters(io: &[u8]) -> i64 {
+    let count = |line: &str| line.split_once(": ")?.1.parse::<i64>().ok();
+    str::from_utf8(io).unwrap_or_default().lines().take(2).filter_map(count).sum()
+}
+
+/// Read and written by the processes, and by the children that they have reaped. With parents first, a child that is
+/// reaped meanwhile is missed, and never counted twice.
+pub fn io(tree: &[Pid]) -> Bytes {
+    Bytes(tree.iter().map(|pid| characters(&fs::read(format!("/proc/{pid}/io")).unwrap_or_default())).sum())
 }
 
 fn threads(pid: Pid) -> impl Iterator<Item = fs::DirEntry> {
