@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use ohm_cellstate::{Invalid, Mapping, QueueSpec, Sharing, Span, Terms, UserSpec};
+use ohm_schedulers::speculation::SpeculationSpec;
 use ohm_schedulers::{Lineup, SchedulerSpec};
 use serde::Deserialize;
 
@@ -25,6 +26,7 @@ struct ConfigFile {
     kill_grace: Option<Span>,
     history: Retention,
     scheduler: Vec<SchedulerSpec>,
+    speculation: SpeculationSpec,
     queue: Vec<QueueSpec>,
     user: Vec<UserSpec>,
     mapping: Vec<Mapping>,
@@ -48,8 +50,8 @@ impl Default for Retention {
 
 impl Config {
     /// The top-level keys that only a configuration has.
-    pub const OWN_KEYS: [&str; 6] =
-        ["half_life", "mapping", "lost_after", "kill_grace", "history", "scheduler"];
+    pub const OWN_KEYS: [&str; 7] =
+        ["half_life", "mapping", "lost_after", "kill_grace", "history", "scheduler", "speculation"];
 
     pub fn load(path: Option<&Path>) -> Result<Self, Invalid> {
         let Some(path) = path else { return Self::validate(ConfigFile::default()) };
@@ -71,6 +73,7 @@ impl Config {
         if sharing.names_groups() {
             sharing.add_groups(account::name(), account::groups());
         }
-        Ok(Self { lineup: Lineup::new(file.scheduler, sharing)?, terms, history: file.history, file: None })
+        let lineup = Lineup::new(file.scheduler, sharing)?.with_speculation(file.speculation)?;
+        Ok(Self { lineup, terms, history: file.history, file: None })
     }
 }

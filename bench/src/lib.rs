@@ -13,5 +13,6 @@ pub mod report;
 pub mod scenario;
 pub mod service;
 pub mod sim;
+pub mod speculation;
 pub mod trace;
 pub mod work;

@@ -35,6 +35,8 @@ pub struct Work {
     pub durations: Durations,
     /// So much input for each task, on nodes that are drawn once the cell is known.
     pub unplaced_input: Option<Bytes>,
+    /// For each task, how many times the usual input it has. Empty if all have the usual.
+    pub skews: Vec<f32>,
 }
 
 /// At speed 1.
@@ -64,6 +66,15 @@ impl Durations {
         let Self::Each(durations) = self else { return self.longest() };
         let total: f64 = durations.iter().map(|duration| duration.as_secs_f64()).sum();
         Some(Span::from_secs_f64(total / durations.len() as f64))
+    }
+}
+
+impl Work {
+    /// What a task reads and writes. A trace's durations are taken to differ for other reasons than input.
+    pub fn bytes(&self, spec: &StageSpec, task: TaskIndex) -> Bytes {
+        const USUAL_INPUT: Bytes = Bytes(10 << 30);
+        let size = spec.input(task).map_or(USUAL_INPUT, |input| input.size);
+        Bytes((size.0 as f64 * f64::from(self.skews.get(task.index()).copied().unwrap_or(1.0))) as i64)
     }
 }
 

@@ -19,6 +19,7 @@ mod rank;
 mod round;
 mod scheduler;
 mod settings;
+pub mod speculation;
 mod territory;
 mod turns;
 

@@ -6,6 +6,7 @@ use ohm_cellstate::{
 };
 use serde::{Deserialize, Serialize};
 
+use crate::speculation::SpeculationSpec;
 use crate::{PolicyName, RoundLimit, Seating};
 
 const MAX_THREADS: usize = 256;
@@ -105,6 +106,7 @@ pub enum Backfill {
 pub struct Lineup {
     schedulers: Vec<SchedulerSpec>,
     sharing: Sharing,
+    speculation: SpeculationSpec,
 }
 
 impl Lineup {
@@ -121,7 +123,8 @@ impl Lineup {
                 spec.queues.extend([JobSpec::DEFAULT_QUEUE.into(), "".into()]);
             }
         }
-        Self { schedulers: Vec::new(), sharing }.with_schedulers(schedulers)
+        Self { schedulers: Vec::new(), sharing, speculation: SpeculationSpec::default() }
+            .with_schedulers(schedulers)
     }
 
     /// The same queues, served by other schedulers. One that lists the empty path serves any queue that no other does.
@@ -137,6 +140,14 @@ impl Lineup {
         let lineup = Self { schedulers, ..self };
         lineup.layout()?;
         Ok(lineup)
+    }
+
+    pub fn with_speculation(self, speculation: SpeculationSpec) -> Result<Self, Invalid> {
+        speculation.validate().map(|()| Self { speculation, ..self })
+    }
+
+    pub fn speculation(&self) -> &SpeculationSpec {
+        &self.speculation
     }
 
     pub fn schedulers(&self) -> &[SchedulerSpec] {

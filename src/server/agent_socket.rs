@@ -98,6 +98,7 @@ async fn listen(
                     );
                 }
                 ToServer::Samples(samples) => {
+                    app.schedulers.hear(samples.iter().map(|sample| sample.signal).collect());
                     link.telemetry.lock().samples =
                         samples.into_iter().map(|sample| (sample.signal.attempt, sample)).collect();
                 }

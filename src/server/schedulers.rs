@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use arc_swap::ArcSwap;
-use ohm_cellstate::{SchedulerId, StageId};
-use ohm_schedulers::pool::{Pool, SharedCell};
+use ohm_cellstate::{SchedulerId, Signal, StageId};
+use ohm_schedulers::pool::{Overseer, Pool, SharedCell};
 use ohm_schedulers::{Explanation, Lineup, Seating};
 use parking_lot::Mutex;
 
@@ -18,7 +18,7 @@ pub struct Schedulers {
     /// Locked for the whole of a replacement, so that there is one at a time.
     seatings: Mutex<Vec<Seating>>,
     /// None during a replacement.
-    pool: Mutex<Option<Pool>>,
+    pool: Mutex<Option<(Pool, Overseer)>>,
 }
 
 impl Schedulers {
@@ -28,7 +28,7 @@ impl Schedulers {
         lineup: Lineup,
         seatings: Vec<Seating>,
     ) -> Result<Self> {
-        let pool = Some(Pool::start(&shared, seatings.clone())?).into();
+        let pool = Some(start_threads(&shared, &lineup, &seatings)?).into();
         Ok(Self { shared, metrics, lineup: ArcSwap::from_pointee(lineup), seatings: seatings.into(), pool })
     }
 
@@ -47,8 +47,14 @@ impl Schedulers {
             self.lineup.store(Arc::new(lineup.clone()));
         });
         self.metrics.seat(&seatings);
-        *self.pool.lock() = Some(Pool::start(&self.shared, seatings.clone())?);
+        *self.pool.lock() = Some(start_threads(&self.shared, &self.lineup(), &seatings)?);
         Ok(installed?)
+    }
+
+    pub fn hear(&self, signals: Vec<Signal>) {
+        if let Some((_, overseer)) = &*self.pool.lock() {
+            overseer.hear(signals);
+        }
     }
 
     pub fn explain(
@@ -58,8 +64,16 @@ impl Schedulers {
         answer: impl FnOnce(Option<Explanation>) + Send + 'static,
     ) {
         match &*self.pool.lock() {
-            Some(pool) => pool.explain(scheduler, stage, answer),
+            Some((pool, _)) => pool.explain(scheduler, stage, answer),
             None => answer(None),
         }
     }
+}
+
+fn start_threads(
+    shared: &Arc<SharedCell>,
+    lineup: &Lineup,
+    seatings: &[Seating],
+) -> Result<(Pool, Overseer)> {
+    Ok((Pool::start(shared, seatings.to_vec())?, Overseer::start(shared, lineup.speculation().clone())?))
 }

@@ -8,12 +8,14 @@ use ohm_cellstate::{
     Bytes, Invalid, JobRequest, Mapping, Milli, Name, NodeSpec, Profile, QueueSpec, Sharing, Span, Terms,
     Text, Time, UserSpec, require,
 };
+use ohm_schedulers::speculation::SpeculationSpec;
 use ohm_schedulers::{Lineup, SchedulerSpec};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 pub use self::nodes::{Action, Event, NodeGroup, Spell};
 pub use self::overrides::{Setting, Sweep, with_settings};
+use crate::speculation::baselines::Baseline;
 use crate::work::{Arrival, JobKey, parents_first};
 
 /// A scenario as it is written.
@@ -25,6 +27,8 @@ pub struct ScenarioFile {
     load: Option<f64>,
     architecture: Architecture,
     hide_profiles: bool,
+    baseline: Option<Baseline>,
+    signals: Signals,
     node: Vec<NodeGroup>,
     job: Vec<JobRequest>,
     workload: Vec<WorkloadTable>,
@@ -40,6 +44,7 @@ pub struct ScenarioFile {
     /// It lists none, and `scheduler` holds the default ones with their settings.
     #[serde(skip)]
     has_default_schedulers: bool,
+    speculation: SpeculationSpec,
     queue: Vec<QueueSpec>,
     user: Vec<UserSpec>,
     mapping: Vec<Mapping>,
@@ -79,6 +84,7 @@ struct WorkloadTable {
     time_limit: Option<Span>,
     profile: Option<Profile>,
     deadline: Option<Span>,
+    speculate: Option<bool>,
 }
 
 /// Jobs like `template`, with gaps, sizes and durations that are exponential with these means.
@@ -109,6 +115,22 @@ pub struct Shaping {
     pub node_memory: Option<Bytes>,
 }
 
+/// What tasks that speculate let their agents see.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Signals {
+    pub progress: bool,
+    /// Each report is off by up to this part of itself.
+    pub progress_error: f64,
+    pub bytes: bool,
+}
+
+impl Default for Signals {
+    fn default() -> Self {
+        Self { progress: true, progress_error: 0.0, bytes: true }
+    }
+}
+
 /// Every so many jobs have a deadline of `factor` times their longest task.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -117,7 +139,7 @@ pub struct Deadlines {
     pub factor: f64,
 }
 
-/// This share of the tasks take `factor` times as long.
+/// This share of the tasks have `factor` times the input, and take so much longer.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Skew {
@@ -134,6 +156,9 @@ pub struct Scenario {
     pub architecture: Architecture,
     /// Tasks run as their profiles say, but the schedulers have to learn them.
     pub hides_profiles: bool,
+    /// Launches the backups in place of the speculation scheduler.
+    pub baseline: Option<Baseline>,
+    pub signals: Signals,
     pub lineup: Lineup,
     /// No scheduler is listed, so a queue that some work names need not be either.
     pub takes_any_queue: bool,
@@ -153,12 +178,14 @@ const FACTORS: std::ops::RangeInclusive<f64> = 1e-3..=1e6;
 
 impl ScenarioFile {
     /// The top-level keys that only a scenario has.
-    pub const OWN_KEYS: [&str; 10] = [
+    pub const OWN_KEYS: [&str; 12] = [
         "seed",
         "until",
         "load",
         "architecture",
         "hide_profiles",
+        "baseline",
+        "signals",
         "node",
         "workload",
         "event",
@@ -170,6 +197,11 @@ impl ScenarioFile {
         let load = self.load.unwrap_or(1.0);
         check_factor("load", load)?;
         self.trace.validate().map_err(|fault| fault.within("trace"))?;
+        require!(
+            (0.0..1.0).contains(&self.signals.progress_error),
+            "signals, progress_error",
+            "must be from 0 to under 1"
+        );
         for spec in &self.scheduler {
             let place = format!("scheduler {:?}, partition", spec.name);
             require!(spec.partition != Some(Milli(0)), place, "must be more than 0");
@@ -200,11 +232,14 @@ impl ScenarioFile {
             load,
             architecture: self.architecture,
             hides_profiles: self.hide_profiles,
+            baseline: self.baseline,
+            signals: self.signals,
             takes_any_queue: self.scheduler.is_empty() || self.has_default_schedulers,
             lineup: match self.has_default_schedulers {
                 true => Lineup::new(Vec::new(), sharing)?.with_schedulers(self.scheduler)?,
                 false => Lineup::new(self.scheduler, sharing)?,
-            },
+            }
+            .with_speculation(self.speculation)?,
             terms: Terms::new(self.lost_after, self.kill_grace)?,
             nodes: nodes::expand(self.node)?,
             jobs,
@@ -271,21 +306,7 @@ fn listed_jobs(requests: Vec<JobRequest>) -> Result<Vec<Arrival>, Invalid> {
 
 impl WorkloadTable {
     fn validate(self, until: Span, load: f64) -> Result<Workload, Invalid> {
-        let Self {
-            queue,
-            user,
-            gap,
-            tasks,
-            duration,
-            cpu,
-            memory,
-            gpu,
-            priority,
-            gang,
-            time_limit,
-            profile,
-            deadline,
-        } = self;
+        let Self { gap, tasks, duration, .. } = self;
         require!(gap > Span::ZERO, "gap", "must be more than 0");
         let jobs = until.as_secs_f64() * load / gap.as_secs_f64();
         require!(jobs <= MOST_GENERATED_JOBS, "gap", "gives over {MOST_GENERATED_JOBS} jobs before `until`");
@@ -298,16 +319,17 @@ impl WorkloadTable {
         );
         let request = JobRequest {
             duration: Some(duration),
-            queue,
-            user,
-            cpu,
-            memory,
-            gpu,
-            priority,
-            gang,
-            time_limit,
-            profile,
-            deadline,
+            queue: self.queue,
+            user: self.user,
+            cpu: self.cpu,
+            memory: self.memory,
+            gpu: self.gpu,
+            priority: self.priority,
+            gang: self.gang,
+            time_limit: self.time_limit,
+            profile: self.profile,
+            deadline: self.deadline,
+            speculate: self.speculate,
             ..JobRequest::default()
         };
         let template = Arrival { key: None, ..Arrival::from_requests(vec![request])?.swap_remove(0) };

@@ -127,6 +127,7 @@ impl<'a> Shaper<'a> {
             if let Some(skew) = skew {
                 let durations = (0..spec.count).map(TaskIndex).map(|task| {
                     let factor = if self.skew.random_bool(skew.share) { skew.factor } else { 1.0 };
+                    work.skews.push(factor as f32);
                     Some(work.durations.of(task)?.times(factor))
                 });
                 work.durations = durations.collect::<Option<_>>().map_or(Durations::Endless, Durations::Each);

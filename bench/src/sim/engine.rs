@@ -2,14 +2,16 @@
 
 use anyhow::{Error, Result};
 use itertools::Itertools;
-use ohm_cellstate::{Batch, Cell, Change, Fate, Span, State, Time, require};
+use ohm_cellstate::{Batch, Cell, Change, Fate, NodeId, Span, State, Time, require};
 use ohm_schedulers::{Scheduler, Seating};
+use rustc_hash::FxHashSet;
 
 use super::arrivals::Arrivals;
 use super::attempts::AttemptLog;
 use super::jobs::Jobs;
 use super::machines::Machines;
 use super::offers::{ALLOCATOR_THINKS, Allocator};
+use super::overseer::Overseer;
 use super::tally::Tally;
 use super::thread::Thread;
 use super::troubles::Troubles;
@@ -34,6 +36,9 @@ pub(super) struct Engine<'a> {
     cell: Cell,
     threads: Vec<Thread>,
     allocator: Option<Allocator>,
+    overseer: Option<Overseer>,
+    /// The nodes that are set aside as slow.
+    aside: FxHashSet<NodeId>,
     arrivals: Arrivals<'a>,
     jobs: Jobs<'a>,
     machines: Machines,
@@ -65,6 +70,8 @@ impl<'a> Engine<'a> {
         Ok(Self {
             allocator: (plan.scenario.architecture == Architecture::Offers)
                 .then(|| Allocator::new(threads.len())),
+            overseer: Overseer::new(plan, seed, &cell),
+            aside: FxHashSet::default(),
             arrivals: Arrivals::new(plan, seed)?,
             jobs: Jobs::new(plan),
             tally: Tally::new(plan, seed, troubles.level(&cell)),
@@ -101,7 +108,8 @@ impl<'a> Engine<'a> {
         let end = until.filter(|_| is_cut_off || !self.jobs.live().is_empty()).unwrap_or(self.last_progress);
         let stuck = (!is_cut_off).then(|| self.stuck_jobs());
         self.attempts.map(AttemptLog::finish).transpose()?;
-        Ok(self.tally.result(self.plan, self.jobs, self.cell.state(), end, stuck))
+        let result = self.tally.result(self.plan, self.jobs, self.cell.state(), end, stuck);
+        Ok(RunResult { speculation: self.machines.gauges.score, ..result })
     }
 
     /// When something next happens, unless nothing more can.
@@ -125,7 +133,7 @@ impl<'a> Engine<'a> {
         let outside = outside.min(self.machines.next_due()).min(self.troubles.next_planned());
         let sure = outside.min(commit).min(offer);
 
-        let (now, spell) = (self.cell.now(), self.troubles.next_recurring());
+        let (now, spell) = (self.cell.now(), self.troubles.next_recurring().min(self.next_pass()));
         let mut alarm = if self.allocator.is_some() { Time::NEVER } else { alarm };
         let quiet_for = now - self.last_change;
         if quiet_for >= SETTLES_IN && commit == Time::NEVER && alarm < sure.min(spell) {
@@ -147,6 +155,13 @@ impl<'a> Engine<'a> {
             "is required, since the run would last over 1,000 years"
         );
         Ok((!is_stuck).then_some(next))
+    }
+
+    #[inline]
+    fn next_pass(&self) -> Time {
+        self.overseer
+            .as_ref()
+            .map_or(Time::NEVER, |overseer| overseer.next_due(&self.machines.gauges, self.cell.now()))
     }
 
     fn step(&mut self, now: Time) -> Result<()> {
@@ -173,7 +188,31 @@ impl<'a> Engine<'a> {
                 &mut self.tally,
             );
         }
-        // Threads take turns, a round each, until all are thinking or asleep.
+        self.take_turns(now)?;
+        if self.next_pass() == now
+            && let Some(overseer) = &mut self.overseer
+        {
+            overseer.pass(&self.machines.gauges, &mut self.cell);
+            self.publish()?;
+            self.take_turns(now)?;
+        }
+        if self.last_change == now {
+            self.trim_log();
+            self.tally.usage.note(now, self.troubles.level(&self.cell));
+        }
+        if self.last_progress == now {
+            self.tally.usage.book(now);
+            self.fruitless_commits = 0;
+        }
+        if self.checks_invariants {
+            self.cell.state().check_invariants().map_err(Error::msg)?;
+        }
+        Ok(())
+    }
+
+    /// Threads take turns, a round each, until all are thinking or asleep.
+    #[inline]
+    fn take_turns(&mut self, now: Time) -> Result<()> {
         let mut has_acted = true;
         while std::mem::take(&mut has_acted) {
             for at in 0..self.threads.len() {
@@ -191,17 +230,6 @@ impl<'a> Engine<'a> {
                     has_acted = true;
                 }
             }
-        }
-        if self.last_change == now {
-            self.trim_log();
-            self.tally.usage.note(now, self.troubles.level(&self.cell));
-        }
-        if self.last_progress == now {
-            self.tally.usage.book(now);
-            self.fruitless_commits = 0;
-        }
-        if self.checks_invariants {
-            self.cell.state().check_invariants().map_err(Error::msg)?;
         }
         Ok(())
     }
@@ -259,6 +287,9 @@ impl<'a> Engine<'a> {
                         self.jobs.note_failure(ending.task.job);
                     }
                     (self.last_progress, concerns_allocator) = (now, true);
+                    if !self.machines.gauges.is_empty() {
+                        self.end_gauges(run, now);
+                    }
                 }
                 Change::Aborted { stage, .. } => self.jobs.note_failure(stage.job),
                 Change::StageOpened(stage) if let Some(job) = self.jobs.get_mut(stage.job) => {
@@ -266,9 +297,12 @@ impl<'a> Engine<'a> {
                 }
                 Change::JobFinished(job) => self.jobs.finish(*job, now, &mut self.tally),
                 Change::Stopping { attempt, .. } => stopping.push(*attempt),
-                Change::JobAdded(_) | Change::NodeSet { .. } | Change::BackoffEnded(_) => {
-                    concerns_allocator = true
+                Change::Twinned { original, .. } => self.machines.gauges.note_backup(*original),
+                Change::NodeSet { node, status, .. } => {
+                    self.count_set_aside(*node, status.is_set_aside_as_slow());
+                    concerns_allocator = true;
                 }
+                Change::JobAdded(_) | Change::BackoffEnded(_) => concerns_allocator = true,
                 _ => {}
             }
         }
@@ -279,6 +313,27 @@ impl<'a> Engine<'a> {
         !stopping.is_empty()
     }
 
+    fn end_gauges(&mut self, run: &[Change], now: Time) {
+        for ending in run.iter().filter_map(Change::ending) {
+            if let Some(((run_time, bytes), overseer)) =
+                self.machines.gauges.end(ending, now).zip(self.overseer.as_mut())
+            {
+                overseer.note_end(ending, run_time, bytes);
+            }
+        }
+    }
+
+    fn count_set_aside(&mut self, node: NodeId, is_aside: bool) {
+        if !is_aside {
+            self.aside.remove(&node);
+        } else if self.aside.insert(node) {
+            let is_sound = !self.machines.is_slowed(node);
+            let score = self.machines.gauges.score.get_or_insert_default();
+            score.nodes_set_aside += 1;
+            score.sound_nodes_set_aside += u64::from(is_sound);
+        }
+    }
+
     fn trim_log(&mut self) {
         let (state, threads) = (self.cell.state(), self.threads.iter());
         let bearable = CHANGES_SLEPT_THROUGH.max(state.room().node_slots() as u64);
@@ -286,6 +341,10 @@ impl<'a> Engine<'a> {
             thread.scheduler.is_waiting() || state.version().since(thread.version()) <= bearable
         };
         let oldest = threads.filter(keeps_up).map(Thread::version).min().unwrap_or(state.version());
+        let watched = self.overseer.as_ref().and_then(Overseer::version);
+        let watched = watched
+            .filter(|seen| !self.machines.gauges.is_empty() || state.version().since(*seen) <= bearable);
+        let oldest = oldest.min(watched.unwrap_or(oldest));
         self.cell.drop_changes_before(oldest);
     }
 

@@ -2,12 +2,13 @@
 
 use ohm_cellstate::{
     Archive, Bytes, Cell, Change, Input, Invalid, JobId, JobSpec, Name, NodeId, Parent, Placement, Profile,
-    QueueId, Rejected, SchedulerId, Span, StageId, StageIndex, TaskIndex, Time,
+    QueueId, Rejected, SchedulerId, Span, StageId, StageIndex, Start, TaskIndex, Time,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::Plan;
+use super::gauges::Load;
 use super::machines::{Machines, Rack, Task};
 use super::plan::PARTITION;
 use super::tally::Tally;
@@ -161,7 +162,7 @@ impl<'a> Jobs<'a> {
         let (stated, hidden) = (stage.spec.rules.profile, job.hidden_profiles.get(id.stage.index()).copied());
         let metered = (stated.is_none() && machines.are_unlike).then(|| stage.spec.shape.demand.cpu);
         let (mut tasks, mut waited, opened) = (0, 0.0, stage.opened.filter(|_| stage.is_untroubled()));
-        for Placement { attempt, task, charge, .. } in run.iter().filter_map(Change::placement) {
+        for Placement { attempt, task, charge, start, .. } in run.iter().filter_map(Change::placement) {
             let transfer = match (stage.spec.input(task.index), &mut job.outputs) {
                 (None, _) => Span::ZERO,
                 (Some(Input { size, nodes }), Some(outputs)) if nodes.is_empty() => {
@@ -172,12 +173,21 @@ impl<'a> Jobs<'a> {
                 (Some(input), _) => read_time(input, charge.node, cell, machines, tally),
             };
             let (duration, time_limit) = (work.durations.of(task.index), stage.spec.rules.time_limit);
-            machines.start(
-                *attempt,
-                charge.node,
-                Task { duration, profile: hidden.unwrap_or(stated), transfer, time_limit, metered },
-                now,
-            );
+            let chore = Task { duration, profile: hidden.unwrap_or(stated), transfer, time_limit, metered };
+            machines.start(*attempt, charge.node, chore, now);
+            if stage.spec.rules.speculate {
+                let bytes = if self.plan.scenario.signals.bytes {
+                    work.bytes(&stage.spec, task.index)
+                } else {
+                    Bytes(0)
+                };
+                let load =
+                    Load { bytes, cpus: stage.spec.shape.demand.cpu, is_backup: *start == Start::Backup };
+                machines.gauge(*attempt, charge.node, chore, load, now);
+                if load.is_backup {
+                    continue;
+                }
+            }
             (tasks, waited) = (
                 tasks + 1,
                 waited + (now - opened.unwrap_or_else(|| stage.ready_since(task.index))).0 as f64,

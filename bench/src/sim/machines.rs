@@ -5,6 +5,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::agenda::Agenda;
+use super::gauges::{Gauges, Load};
 use super::meters::Meters;
 
 /// Nodes that name no rack are all in one.
@@ -12,6 +13,7 @@ pub(super) type Rack = u32;
 
 struct Machine {
     speeds: Speeds,
+    described: Speeds,
     rack: Rack,
 }
 
@@ -55,6 +57,7 @@ pub(super) struct Machines {
     /// The latest attempts to start, while they all end together. Most of a job's do, and share one entry.
     ending_together: (Time, Vec<AttemptId>),
     meters: Meters,
+    pub gauges: Gauges,
     /// Their speeds differ, so that a profile matters.
     pub are_unlike: bool,
 }
@@ -70,6 +73,7 @@ impl Machines {
             has_exceptions: false,
             ending_together,
             meters,
+            gauges: Gauges::default(),
             are_unlike,
         }
     }
@@ -79,7 +83,7 @@ impl Machines {
         let racks = self.racks.len() as Rack;
         let rack = *self.racks.entry(spec.rack.clone()).or_insert(racks);
         self.are_unlike |= self.machines.first().is_some_and(|first| first.speeds != spec.speeds);
-        self.machines.push(Machine { speeds: spec.speeds, rack });
+        self.machines.push(Machine { speeds: spec.speeds, described: spec.speeds, rack });
     }
 
     pub fn rack(&self, node: NodeId) -> Rack {
@@ -119,6 +123,21 @@ impl Machines {
         self.set(Running { attempt, profile: task.profile, finishes, times_out });
     }
 
+    /// For an attempt that has just started, and may have a backup or be one.
+    pub fn gauge(&mut self, attempt: AttemptId, node: NodeId, task: Task, load: Load, now: Time) {
+        let slowness = self.machines[node.index()].described.slowness(task.profile);
+        let usual = task.duration.unwrap_or_default().times(slowness) + task.transfer;
+        let running = self.running[attempt.slot()];
+        self.gauges.start(attempt, load, usual, running.finishes, now);
+        if running.finishes <= running.times_out {
+            self.meters.count_bytes(attempt, load.bytes);
+        }
+    }
+
+    pub fn is_slowed(&self, node: NodeId) -> bool {
+        self.machines[node.index()].speeds.cpu < self.machines[node.index()].described.cpu
+    }
+
     #[inline]
     fn set(&mut self, running: Running) {
         self.running[running.attempt.slot()] = running;
@@ -154,7 +173,10 @@ impl Machines {
                 attempts.retain(|attempt| self.ends_at(*attempt, now));
                 let timed_out =
                     attempts.iter().filter(|attempt| self.running[attempt.slot()].finishes != now);
-                timed_out.for_each(|attempt| cell.end(*attempt, Exit::TimedOut.into()));
+                for attempt in timed_out {
+                    self.meters.forget(*attempt);
+                    cell.end(*attempt, Exit::TimedOut.into());
+                }
             }
             self.meters.report(&attempts, cell);
             cell.end_in_success(&attempts);
@@ -167,6 +189,7 @@ impl Machines {
         for attempt in cell.state().attempts_on(node) {
             self.running[attempt.id.slot()] = Running::NONE;
             self.meters.forget(attempt.id);
+            self.gauges.halt(attempt.id, cell.now());
         }
     }
 
@@ -182,10 +205,9 @@ impl Machines {
             if running.finishes != Time::NEVER {
                 let ratio = self.machines[node.index()].speeds.slowness(running.profile)
                     / before.slowness(running.profile);
-                self.set(Running {
-                    finishes: cell.now() + (running.finishes - cell.now()).times(ratio),
-                    ..running
-                });
+                let finishes = cell.now() + (running.finishes - cell.now()).times(ratio);
+                self.set(Running { finishes, ..running });
+                self.gauges.set_end(attempt.id, finishes, cell.now());
             }
         }
         self.note_ends();

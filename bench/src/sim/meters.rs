@@ -1,6 +1,6 @@
-//! What an agent would measure of the tasks whose profile the schedulers have to learn.
+//! What an agent would measure of the tasks that speculate, or whose profile the schedulers have to learn.
 
-use ohm_cellstate::{AttemptId, Cell, Exit, Milli, Profile, Report, Span, Speeds, Usage};
+use ohm_cellstate::{AttemptId, Bytes, Cell, Exit, Milli, Profile, Report, Span, Speeds, Usage};
 use rustc_hash::FxHashMap;
 
 #[derive(Default)]
@@ -11,6 +11,10 @@ impl Meters {
         let (duration, profile) = work;
         let seconds = Profile::parts(profile).map(|part| part * duration.as_secs_f64());
         self.0.insert(attempt, Usage::of_work(seconds, cpus, speeds));
+    }
+
+    pub fn count_bytes(&mut self, attempt: AttemptId, bytes: Bytes) {
+        self.0.entry(attempt).or_default().io = bytes;
     }
 
     pub fn forget(&mut self, attempt: AttemptId) {

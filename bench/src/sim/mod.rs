@@ -4,10 +4,12 @@ mod agenda;
 mod arrivals;
 mod attempts;
 mod engine;
+mod gauges;
 mod jobs;
 mod machines;
 mod meters;
 mod offers;
+mod overseer;
 mod plan;
 mod result;
 mod tally;
@@ -54,6 +56,8 @@ enum Stream {
     Estimates,
     Skew,
     Blocks,
+    Signals,
+    Targets,
     Workload(usize),
 }
 
@@ -66,6 +70,8 @@ impl Stream {
             Self::Estimates => u64::MAX - 1,
             Self::Skew => u64::MAX - 2,
             Self::Blocks => u64::MAX - 3,
+            Self::Signals => 1 << 62,
+            Self::Targets => (1 << 62) + 1,
             Self::Workload(position) => u64::MAX - 4 - position as u64,
         });
         rng

@@ -211,7 +211,9 @@ fn with_named_queues(scenario: &Scenario, trace: Option<&Trace>) -> Result<Lineu
     lineup.sharing().queues.iter().for_each(|queue| _ = names.remove(&queue.name));
     let mut sharing = lineup.sharing().clone();
     sharing.queues.extend(names.into_iter().map(|name| QueueSpec::named(name)));
-    Lineup::new(Vec::new(), sharing)?.with_schedulers(lineup.schedulers().to_vec())
+    Lineup::new(Vec::new(), sharing)?
+        .with_schedulers(lineup.schedulers().to_vec())?
+        .with_speculation(lineup.speculation().clone())
 }
 
 fn think_times(

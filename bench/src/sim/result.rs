@@ -34,6 +34,8 @@ pub struct RunResult {
     pub local_input_fraction: Option<f64>,
     /// What the rest of those tasks read from other nodes.
     pub remote_input_bytes: Option<f64>,
+    /// If any task that may have a backup has started.
+    pub speculation: Option<SpeculationResult>,
     pub queues: Vec<QueueResult>,
     pub schedulers: Vec<SchedulerResult>,
     /// The most frequent first.
@@ -49,8 +51,42 @@ pub struct RunResult {
 
 impl RunResult {
     pub fn late_fraction(&self) -> Option<f64> {
-        (self.deadlines > 0).then(|| self.deadlines_missed as f64 / self.deadlines as f64)
+        part(self.deadlines_missed, self.deadlines)
     }
+}
+
+/// A straggler is a first attempt that a new copy on a sound node would at some time have beaten, at its speed then.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct SpeculationResult {
+    pub backups: u64,
+    pub backups_won: u64,
+    pub backups_of_stragglers: u64,
+    pub stragglers: u64,
+    pub stragglers_backed_up: u64,
+    /// How often a node was set aside as slow, and how often one of those was not.
+    pub nodes_set_aside: u64,
+    pub sound_nodes_set_aside: u64,
+    /// Of all attempts that may have a backup, and of those that lost to their twin or gave way beside it.
+    pub cpu_s: f64,
+    pub wasted_cpu_s: f64,
+}
+
+impl SpeculationResult {
+    pub fn precision(&self) -> Option<f64> {
+        part(self.backups_of_stragglers, self.backups)
+    }
+
+    pub fn recall(&self) -> Option<f64> {
+        part(self.stragglers_backed_up, self.stragglers)
+    }
+
+    pub fn success(&self) -> Option<f64> {
+        part(self.backups_won, self.backups)
+    }
+}
+
+fn part(some: u64, all: u64) -> Option<f64> {
+    (all > 0).then(|| some as f64 / all as f64)
 }
 
 #[derive(Clone, Debug, Serialize)]

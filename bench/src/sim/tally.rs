@@ -271,6 +271,7 @@ impl Tally {
             deadlines_missed: self.deadlines_missed,
             local_input_fraction: self.local_reads.value(),
             remote_input_bytes: self.remote_reads.value().map(|_| self.remote_reads.sum),
+            speculation: None,
             queues: self.queue_results(plan),
             schedulers: schedulers
                 .map(|(at, (spec, placements))| self.scheduler_result(plan, at, spec, placements, end))
@@ -365,7 +366,7 @@ impl Tally {
             let nodes = (0..state.room().node_slots()).map(NodeId::from_index);
             Rivalry {
                 loser: name(*loser),
-                winner: winner.map(name),
+                winner: winner.map(|winner| state.layout().scheduler_name(winner).clone()),
                 reason: *reason,
                 claims: by_node.values().copied().map(u64::from).sum(),
                 rescued: *rescued,

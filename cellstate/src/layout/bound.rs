@@ -20,6 +20,11 @@ impl Bound {
     pub(super) const ALL: Self = Self { fraction: WHOLE, fixed: Vec::new() };
     pub(super) const NOTHING: Self = Self { fraction: 0, fixed: Vec::new() };
 
+    /// A part of the whole cell, or amounts with no bound on the resources that they leave out.
+    pub fn of_cell(quota: &Quota) -> Self {
+        Self::ALL.narrowed(quota, &Self::ALL)
+    }
+
     /// In percent of the cell, unless it names amounts.
     pub fn percent(&self) -> Option<f64> {
         self.fixed.is_empty().then(|| self.fraction as f64 * 100.0 / WHOLE as f64)
@@ -51,12 +56,7 @@ impl Bound {
 
     /// The first resource of `demand` that would go over this limit, on top of `used`.
     /// The whole cell is no limit: what lacks then is room, and the refusal should say so.
-    pub(crate) fn first_exceeded(
-        &self,
-        used: &Amounts,
-        demand: &Amounts,
-        cell: &Amounts,
-    ) -> Option<Resource> {
+    pub fn first_exceeded(&self, used: &Amounts, demand: &Amounts, cell: &Amounts) -> Option<Resource> {
         self.first_over(used, demand.iter(), cell)
     }
 

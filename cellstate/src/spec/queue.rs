@@ -62,6 +62,12 @@ pub enum Quota {
     Absolute(Vec<(Resource, i64)>),
 }
 
+impl Quota {
+    pub fn percent(percent: u8) -> Self {
+        Self::Relative(WHOLE / 100 * i64::from(percent))
+    }
+}
+
 impl<'de> Deserialize<'de> for Quota {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(QuotaVisitor)

@@ -1,5 +1,7 @@
 //! Runs schedulers on threads against one cell. This is the only module that has a clock.
 
+mod overseer;
+
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant, SystemTime};
@@ -10,6 +12,7 @@ use ohm_cellstate::{
 };
 use parking_lot::{Mutex, MutexGuard};
 
+pub use self::overseer::{Overseer, PassReport};
 use crate::{Explanation, Incidents, Scheduler, Seating, Update};
 
 /// An idle thread catches up now and then. If it fell off the log, it would need a copy made with the cell locked.
@@ -50,6 +53,8 @@ pub trait Observer: Send + Sync {
     fn pace(&self) {}
 
     fn round_ended(&self, _round: &RoundReport<'_>) {}
+
+    fn pass_ended(&self, _pass: &PassReport<'_>) {}
 }
 
 impl Observer for () {}
@@ -95,8 +100,8 @@ impl Guarded {
         self.mailboxes[at].as_mut().expect("it lasts as long as its worker")
     }
 
-    fn fetch(&mut self, mailbox: usize, scheduler: &Scheduler) -> Update {
-        let update = scheduler.fetch(&self.cell);
+    fn fetch<U>(&mut self, mailbox: usize, fetch: impl FnOnce(&Cell) -> U) -> U {
+        let update = fetch(&self.cell);
         let (version, now, mailbox) = (self.cell.state().version(), self.cell.now(), self.mailbox(mailbox));
         (mailbox.fetched, mailbox.stirred) = (version, now);
         let oldest = self.mailboxes.iter().flatten().map(|mailbox| mailbox.fetched).min();
@@ -190,33 +195,60 @@ pub enum Step {
     Idle,
 }
 
-/// A scheduler and its link to the cell: the body of one thread.
-pub struct Worker {
-    scheduler: Scheduler,
+/// One thread's link to the cell.
+struct Post {
     shared: Arc<SharedCell>,
     mailbox: usize,
     calls: Receiver<Call>,
-    /// The cell may have changed since the last fetch in a way that matters.
-    is_behind: bool,
 }
 
-impl Worker {
-    pub fn new(shared: &Arc<SharedCell>, build: impl FnOnce(&Cell) -> Scheduler) -> Self {
+impl Post {
+    /// The occupant is built in the critical section that opens its mailbox, so it misses no news.
+    fn take<T>(
+        shared: &Arc<SharedCell>,
+        build: impl FnOnce(&Cell) -> T,
+        id: fn(&T) -> SchedulerId,
+    ) -> (T, Self) {
         let (sender, calls) = channel::unbounded();
-        let (scheduler, mailbox) = shared.locked(|guarded| {
-            let scheduler = build(&guarded.cell);
-            let id = scheduler.seating().id.scheduler;
+        shared.locked(|guarded| {
+            let occupant = build(&guarded.cell);
             guarded.mailboxes.push(Some(Mailbox {
-                scheduler: id,
+                scheduler: id(&occupant),
                 calls: sender,
                 news: News::default(),
                 fetched: guarded.cell.state().version(),
                 sleeps: None,
                 stirred: guarded.cell.now(),
             }));
-            (scheduler, guarded.mailboxes.len() - 1)
-        });
-        Self { scheduler, shared: shared.clone(), mailbox, calls, is_behind: false }
+            (occupant, Self { shared: shared.clone(), mailbox: guarded.mailboxes.len() - 1, calls })
+        })
+    }
+
+    fn caller(&self) -> Sender<Call> {
+        self.shared.locked(|guarded| guarded.mailbox(self.mailbox).calls.clone())
+    }
+}
+
+impl Drop for Post {
+    fn drop(&mut self) {
+        let mailboxes = &mut self.shared.lock().mailboxes;
+        mailboxes[self.mailbox] = None;
+        while mailboxes.pop_if(|last| last.is_none()).is_some() {}
+    }
+}
+
+/// A scheduler and its link to the cell: the body of one thread.
+pub struct Worker {
+    scheduler: Scheduler,
+    post: Post,
+    /// The cell may have changed since the last fetch in a way that matters.
+    is_behind: bool,
+}
+
+impl Worker {
+    pub fn new(shared: &Arc<SharedCell>, build: impl FnOnce(&Cell) -> Scheduler) -> Self {
+        let (scheduler, post) = Post::take(shared, build, |scheduler| scheduler.seating().id.scheduler);
+        Self { scheduler, post, is_behind: false }
     }
 
     pub fn state(&self) -> &State {
@@ -229,14 +261,14 @@ impl Worker {
     }
 
     pub fn step(&mut self) -> Step {
-        let (shared, scheduler) = (&*self.shared, &mut self.scheduler);
+        let (shared, scheduler) = (&*self.post.shared, &mut self.scheduler);
         shared.observer.pace();
         let began = shared.clock.now();
         if std::mem::take(&mut self.is_behind) {
             let update = shared.locked(|guarded| {
-                let mailbox = guarded.mailbox(self.mailbox);
+                let mailbox = guarded.mailbox(self.post.mailbox);
                 (mailbox.news, mailbox.sleeps) = (News::default(), None);
-                guarded.fetch(self.mailbox, scheduler)
+                guarded.fetch(self.post.mailbox, |cell| scheduler.fetch(cell))
             });
             scheduler.catch_up(update);
         }
@@ -246,12 +278,12 @@ impl Worker {
             let receipt = guarded.cell.commit(&proposal);
             shared.publish(guarded);
             // Judged and marked under the lock, so room that is freed just now cannot go unnoticed.
-            let mailbox = guarded.mailbox(self.mailbox);
+            let mailbox = guarded.mailbox(self.post.mailbox);
             let has_news =
                 std::mem::take(&mut mailbox.news).concerns(mailbox.scheduler, scheduler.is_waiting());
             let sleeps = proposal.transactions.is_empty() && !has_news;
             mailbox.sleeps = sleeps.then(|| scheduler.is_waiting());
-            let update = (!sleeps).then(|| guarded.fetch(self.mailbox, scheduler));
+            let update = (!sleeps).then(|| guarded.fetch(self.post.mailbox, |cell| scheduler.fetch(cell)));
             (receipt, update, sleeps)
         });
         scheduler.catch_up(update.unwrap_or(Update::Batches(Vec::new())));
@@ -275,16 +307,16 @@ impl Worker {
         let mut questions: Vec<(StageId, Answer)> = Vec::new();
         loop {
             let step = self.step();
-            let now = self.shared.clock.now();
+            let now = self.post.shared.clock.now();
             questions.drain(..).for_each(|(stage, answer)| answer(self.scheduler.explain(stage, now)));
             let first = match step {
                 Step::Busy => Err(RecvTimeoutError::Timeout),
                 Step::Idle => match self.scheduler.next_deadline(now) {
-                    Some(due) => self.calls.recv_deadline(self.shared.clock.instant(due)),
-                    None => self.calls.recv().map_err(Into::into),
+                    Some(due) => self.post.calls.recv_deadline(self.post.shared.clock.instant(due)),
+                    None => self.post.calls.recv().map_err(Into::into),
                 },
             };
-            for call in first.into_iter().chain(self.calls.try_iter()) {
+            for call in first.into_iter().chain(self.post.calls.try_iter()) {
                 match call {
                     Call::Wake => {}
                     Call::Explain(stage, answer) => {
@@ -295,14 +327,6 @@ impl Worker {
                 }
             }
         }
-    }
-}
-
-impl Drop for Worker {
-    fn drop(&mut self) {
-        let mailboxes = &mut self.shared.lock().mailboxes;
-        mailboxes[self.mailbox] = None;
-        while mailboxes.pop_if(|last| last.is_none()).is_some() {}
     }
 }
 
@@ -322,7 +346,7 @@ impl Pool {
         let mut pool = Self { threads: Vec::new() };
         for worker in workers {
             let seating = worker.scheduler.seating().clone();
-            let calls = worker.shared.locked(|guarded| guarded.mailbox(worker.mailbox).calls.clone());
+            let calls = worker.post.caller();
             let name = format!("{}-{}", seating.spec.name, seating.id.thread);
             let thread = std::thread::Builder::new().name(name).spawn(|| worker.run())?;
             pool.threads.push((seating, calls, Some(thread)));

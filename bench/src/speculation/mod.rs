@@ -1,0 +1,3 @@
+//! `ohm bench speculation`.
+
+pub mod baselines;

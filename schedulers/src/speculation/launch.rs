@@ -1,0 +1,101 @@
+//! Turns stragglers into claims, the one with most time left first, while there are budget and room.
+
+use ohm_cellstate::{Amounts, Bound, Claim, Grounds, Milli, Pick, Span, Time, Transaction};
+
+use super::SpeculationSpec;
+use super::diagnosis::{Case, Findings, Restraint};
+use super::targets::{MARGIN, Targets};
+use super::watch::Watch;
+
+/// Keeps the commit short.
+const MOST_TRIED: usize = 1024;
+
+/// What backups have, and may have.
+pub(super) struct Budget {
+    pub used: Amounts,
+    pub backups: u32,
+}
+
+impl Watch {
+    pub(super) fn launch(
+        &mut self,
+        findings: &mut Findings,
+        mut budget: Budget,
+        mut targets: Targets<'_>,
+        (spec, now): (&SpeculationSpec, Time),
+    ) -> Vec<Transaction> {
+        findings
+            .cases
+            .sort_by(|a, b| b.expected_left.total_cmp(&a.expected_left).then(a.attempt.cmp(&b.attempt)));
+        let (bound, mut transactions) = (Bound::of_cell(&spec.budget), Vec::new());
+        for case in findings.cases.drain(..) {
+            if transactions.len() == MOST_TRIED {
+                break;
+            }
+            match self.claim(&case, (&mut budget, &bound), &mut targets, (spec, now)) {
+                Ok(transaction) => transactions.push(transaction),
+                Err(restraint) => findings.restrained.push((case, restraint)),
+            }
+        }
+        self.replica.undo_draft(0);
+        transactions
+    }
+
+    fn claim(
+        &mut self,
+        case: &Case,
+        (budget, bound): (&mut Budget, &Bound),
+        targets: &mut Targets<'_>,
+        (spec, now): (&SpeculationSpec, Time),
+    ) -> Result<Transaction, Restraint> {
+        let (state, room) = (self.replica.state(), self.replica.state().room());
+        let original = state.attempt(case.attempt).expect("a track is of a live attempt");
+        let job = state.job(original.task.job).expect("a live attempt has a job");
+        let cohort = self.books.cohorts.get_mut(&original.task.stage_id()).expect("a track has a cohort");
+        let (ask, demand) = (job.ask(original.task.stage, now), &room.shape(original.charge.shape).demand);
+        if case.is_trial() && !cohort.may_try() {
+            return Err(Restraint::Futile);
+        }
+        if budget.backups >= spec.allowance
+            && bound.first_exceeded(&budget.used, demand, room.ledger().capacity()).is_some()
+        {
+            return Err(Restraint::Budget);
+        }
+        room.within_limits(&ask).map_err(|_| Restraint::Limit)?;
+        let (charge, copy) = targets
+            .best((room, &mut self.books.locality), (job, original), cohort.model, case.copy)
+            .ok_or(Restraint::NoRoom)?;
+        if case.left <= MARGIN * copy {
+            return Err(Restraint::NoWin);
+        }
+        cohort.trials.made += u32::from(case.is_trial());
+        budget.used.add(demand, 1);
+        budget.backups += 1;
+        let transaction = Transaction {
+            job: job.id,
+            claims: [Claim {
+                stage: original.task.stage,
+                task: Pick::BackupOf(case.attempt),
+                node: charge.node,
+            }]
+            .into(),
+            grounds: Some(Box::new(Case { copy, ..*case }.grounds())),
+            ..Transaction::default()
+        };
+        self.replica.draft(ask, charge);
+        Ok(transaction)
+    }
+}
+
+impl Case {
+    pub fn grounds(&self) -> Grounds {
+        let span = |seconds: f32| Span::from_secs_f64(seconds.into());
+        Grounds {
+            symptom: self.symptom,
+            speed: Milli((self.speed * 1000.0).round() as i64),
+            left: (self.left.is_finite() && self.symptom != ohm_cellstate::Symptom::Overdue)
+                .then(|| span(self.left)),
+            copy: span(self.copy),
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! What a task would do on a sound node, and what its falling short of that says of its node.
+
+use super::health::{Clue, Witness};
+use super::track::Track;
+
+/// The most that a task counts against any speed of its node, in nats: it may be odd for reasons of its own.
+const STRONG: f32 = 6.0;
+/// A stage's tasks on one node count for no more than so many, since they could all be odd in one way.
+const INDEPENDENT_TASKS: f32 = 3.0;
+/// The most that they count together if nothing like them runs elsewhere: an estimate may be wrong, and a drop in
+/// speed may be the next phase.
+const WEAK: f32 = 2.5;
+/// In seconds. A run time is uncertain by about as much.
+const START_UP: f32 = 0.2;
+
+/// What a norm comes from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Basis {
+    #[default]
+    Nothing,
+    Estimate,
+    /// Siblings on other nodes, of which few still run.
+    Finished,
+    /// Siblings that run on other nodes now.
+    Peers,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Norm {
+    pub basis: Basis,
+    pub rate: Option<f32>,
+    pub bandwidth: Option<f32>,
+    /// How far its peers have slowed down from their best.
+    pub drop: f32,
+    /// Of the logarithm of a task's speed about the norm, and of the norm itself.
+    pub variances: [f32; 2],
+    /// The stage's tasks on its node, which share the norm's error.
+    pub mates: f32,
+}
+
+/// A speed, as the logarithm of a part of the norm.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Lag {
+    pub log: f32,
+    /// It is no faster than this, and may be slower.
+    pub is_bound: bool,
+}
+
+impl Norm {
+    /// A task is slow only if its progress and its bytes both are. Slow progress alone is more data, and few bytes
+    /// alone are another phase.
+    #[inline]
+    pub fn lag(&self, rate: Option<f32>, bandwidth: Option<f32>, run_time: f32) -> Option<Lag> {
+        let part = |own: Option<f32>, usual: Option<f32>| Some(own? / usual?);
+        let (by_rate, by_bytes) = (part(rate, self.rate), part(bandwidth, self.bandwidth));
+        // All that is known of the progress of a silent task is that it has not finished.
+        let at_most = part(Some(1.0 / run_time), self.rate)
+            .filter(|_| rate.is_none() && (by_bytes.is_none() || self.basis != Basis::Peers));
+        let measured = [by_rate, by_bytes].into_iter().flatten().reduce(f32::max);
+        let is_bound = at_most > measured;
+        Some(Lag { log: if is_bound { at_most } else { measured }?.ln(), is_bound })
+    }
+
+    #[inline]
+    pub fn witness(&self, lag: Lag, run_time: f32) -> Witness {
+        let together = match self.basis {
+            Basis::Nothing | Basis::Estimate => WEAK,
+            Basis::Finished | Basis::Peers => STRONG * self.mates.min(INDEPENDENT_TASKS),
+        };
+        let variance = self.variances[0] + self.mates * self.variances[1] + (START_UP / run_time).powi(2);
+        Witness { log_speed: lag.log, is_bound: lag.is_bound, variance, weight: together / self.mates }
+    }
+
+    /// The standard deviation of a sound task's lag.
+    #[inline]
+    pub fn spread(&self) -> f32 {
+        (self.variances[0] + self.variances[1]).sqrt()
+    }
+}
+
+impl Track {
+    /// Only peers can show that a slowdown is not a phase that every task has.
+    #[inline]
+    pub fn lag(&self) -> Option<Lag> {
+        let surge =
+            if self.norm.basis == Basis::Peers { self.trend.surge } else { self.trend.surge.max(1.0) };
+        let [rate, bandwidth] = [self.rate(), self.bandwidth()].map(|mean| Some(mean? * surge));
+        self.norm.lag(rate, bandwidth, self.run_time()).filter(|_| self.run_time() > 0.0)
+    }
+
+    /// How it compares with its siblings, and with itself at its best.
+    #[inline]
+    pub fn clue(&self, lag: Option<Lag>) -> Clue {
+        let (norm, has_peers) = (&self.norm, self.norm.basis == Basis::Peers);
+        let slowdown = (self.has_dropped() && norm.mates > 0.0).then(|| Witness {
+            log_speed: (self.trend.drop / if has_peers { norm.drop } else { 1.0 }).ln(),
+            is_bound: true,
+            variance: (self.trend.error / self.trend.drop).powi(2),
+            weight: if has_peers { STRONG * norm.mates.min(INDEPENDENT_TASKS) } else { WEAK } / norm.mates,
+        });
+        let level =
+            lag.filter(|_| has_peers || slowdown.is_none()).map(|lag| norm.witness(lag, self.run_time()));
+        [level, slowdown]
+    }
+}

@@ -1,0 +1,209 @@
+//! What is known of each running attempt of a stage that speculates.
+
+use ohm_cellstate::{AttemptId, NodeId, Signal, StageId, Time};
+
+use super::meter::{Meter, Trend};
+use super::norm::Norm;
+
+/// In bytes a second. Less is a program's housekeeping, and no measure of its work.
+pub(super) const LEAST_BANDWIDTH: f32 = 64e3;
+/// A recent rate that is less certain than this, as a part of the mean, is not used.
+const USABLE_ERROR: f32 = 0.15;
+/// Bytes that come slower than this part of their mean have stopped: the task is in another phase, or has stalled.
+const STOPPED: f32 = 0.03;
+/// A task has slowed down once it is under this part of its best speed.
+const DROPPED: f32 = 0.6;
+/// How far a report moves the smoothed progress.
+const SMOOTHING: f32 = 0.25;
+/// A task that uses less of a CPU is not computing.
+const IDLE: f32 = 0.02;
+
+#[derive(Clone, Debug)]
+pub(super) struct Track {
+    pub attempt: AttemptId,
+    pub stage: StageId,
+    pub node: NodeId,
+    pub since: Time,
+    pub is_backup: bool,
+    /// How many backups it has had.
+    pub backups: u8,
+    /// For a backup, how many passes in a row have found no use in it.
+    pub doubts: u8,
+    pub is_stopping: bool,
+    pub norm: Norm,
+    pub trend: Trend,
+    io: Meter,
+    progress: Meter,
+    /// Its progress, smoothed.
+    done: f32,
+    reports: f32,
+    cpu_time: f32,
+    /// Its run time when it was last seen to get anywhere, and the longest that it has gone without.
+    active_at: f32,
+    longest_pause: f32,
+}
+
+impl Track {
+    pub fn new(attempt: AttemptId, stage: StageId, node: NodeId, since: Time, is_backup: bool) -> Self {
+        let (backups, doubts, is_stopping, norm, io, progress) = Default::default();
+        let [done, reports, cpu_time, active_at, longest_pause] = [0.0; 5];
+        let trend = Trend::STEADY;
+        Self {
+            attempt,
+            stage,
+            node,
+            since,
+            is_backup,
+            backups,
+            doubts,
+            is_stopping,
+            norm,
+            trend,
+            io,
+            progress,
+            done,
+            reports,
+            cpu_time,
+            active_at,
+            longest_pause,
+        }
+    }
+
+    /// Says whether what it is compared by has changed: it has its first measure, or has slowed down or recovered.
+    #[inline]
+    pub fn hear(&mut self, signal: &Signal) -> bool {
+        let (before, run_time) =
+            ((self.rate().is_some(), self.io.at() > 0.0, self.has_dropped()), signal.run_time.as_secs_f64());
+        let (cpu_time, took) = (signal.cpu_time.as_secs_f64() as f32, (run_time - self.io.at()) as f32);
+        let mut is_active = cpu_time - std::mem::replace(&mut self.cpu_time, cpu_time) > IDLE * took;
+        let has_moved = self.io.note(signal.io.0 as f64, run_time);
+        is_active |= has_moved && self.io.mean() >= LEAST_BANDWIDTH;
+        if let Some((progress, at)) = signal.progress.map(|(part, at)| (part.as_f64(), at.as_secs_f64()))
+            && progress > 0.0
+            && at > self.progress.at()
+        {
+            let expected =
+                self.done + self.rate().unwrap_or(0.0) * self.trend.surge * (at - self.progress.at()) as f32;
+            self.reports += 1.0;
+            self.done =
+                (expected + (progress as f32 - expected) * SMOOTHING.max(1.0 / self.reports)).min(1.0);
+            is_active |= self.progress.note(progress, at);
+        }
+        if is_active {
+            self.longest_pause = self.longest_pause.max(run_time as f32 - self.active_at);
+            self.active_at = run_time as f32;
+        }
+        self.trend = self.find_trend();
+        before != (self.rate().is_some(), true, self.has_dropped())
+    }
+
+    /// From progress if that is steady enough. Else from bytes, but no slower than progress shows it to be.
+    #[inline]
+    fn find_trend(&self) -> Trend {
+        let is_usable = |trend: &Trend| trend.error < USABLE_ERROR && trend.surge > STOPPED;
+        let by_progress = self.progress.trend();
+        let by_bytes = || {
+            let trend =
+                self.io.trend().filter(|trend| is_usable(trend) && self.io.mean() >= LEAST_BANDWIDTH)?;
+            let least = by_progress.map_or(0.0, |own| own.surge - 3.0 * own.error);
+            (trend.surge >= least.min(1.0)).then_some(trend)
+        };
+        by_progress.filter(is_usable).or_else(by_bytes).unwrap_or(Trend::STEADY)
+    }
+
+    #[inline]
+    pub fn has_dropped(&self) -> bool {
+        self.trend.drop < DROPPED
+    }
+
+    #[inline]
+    pub fn age(&self, now: Time) -> f32 {
+        (now - self.since).as_secs_f64() as f32
+    }
+
+    /// How long it had run at its last signal, which leaves out the time that starting it took.
+    #[inline]
+    pub fn run_time(&self) -> f32 {
+        self.io.at() as f32
+    }
+
+    /// Its mean progress in a second, if it reports any.
+    #[inline]
+    pub fn rate(&self) -> Option<f32> {
+        (self.done > 0.0).then(|| self.done / self.progress.at() as f32)
+    }
+
+    /// Its mean bytes in a second.
+    #[inline]
+    pub fn bandwidth(&self) -> Option<f32> {
+        (self.io.total() > 0.0).then(|| self.io.mean())
+    }
+
+    /// The mean number of CPUs that it has kept busy.
+    pub fn cpus(&self) -> Option<f32> {
+        (self.run_time() > 0.0).then(|| self.cpu_time / self.run_time())
+    }
+
+    /// At its present speed: how long it has to go, and how long all of it would take.
+    #[inline]
+    pub fn projection(&self) -> Option<(f32, f32)> {
+        let whole = 1.0 / (self.rate()? * self.trend.surge);
+        let unreported = (self.run_time() - self.progress.at() as f32).max(0.0);
+        Some(((whole * (1.0 - self.done) - unreported).max(0.0), whole))
+    }
+
+    /// Whether it was getting somewhere, and now has not for longer than is like it.
+    #[inline]
+    pub fn is_stalled(&self) -> bool {
+        const SHORTEST: f32 = 5.0;
+        const PAUSES: f32 = 5.0;
+        self.done > 0.0 && self.run_time() - self.active_at > SHORTEST.max(PAUSES * self.longest_pause)
+    }
+
+    /// Whether it keeps at least half as many CPUs busy as siblings that compute.
+    pub fn computes_like(&self, siblings: Option<f32>) -> bool {
+        self.cpus().zip(siblings).is_some_and(|(own, usual)| usual > IDLE && own >= usual / 2.0)
+    }
+}
+
+/// They lie close together, since a pass goes through them all.
+#[derive(Debug, Default)]
+pub(super) struct Tracks {
+    pub all: Vec<Track>,
+    /// By the attempt's slot.
+    positions: Vec<u32>,
+}
+
+impl Tracks {
+    #[inline]
+    pub fn position(&self, id: AttemptId) -> Option<usize> {
+        let at = *self.positions.get(id.slot())? as usize;
+        (self.all.get(at)?.attempt == id).then_some(at)
+    }
+
+    #[inline]
+    pub fn get(&self, id: AttemptId) -> Option<&Track> {
+        Some(&self.all[self.position(id)?])
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, id: AttemptId) -> Option<&mut Track> {
+        self.position(id).map(|at| &mut self.all[at])
+    }
+
+    pub fn insert(&mut self, track: Track) {
+        let slot = track.attempt.slot();
+        self.positions.resize(self.positions.len().max(slot + 1), 0);
+        self.positions[slot] = self.all.len() as u32;
+        self.all.push(track);
+    }
+
+    pub fn remove(&mut self, id: AttemptId) -> Option<Track> {
+        let at = self.position(id)?;
+        let track = self.all.swap_remove(at);
+        if let Some(moved) = self.all.get(at) {
+            self.positions[moved.attempt.slot()] = at as u32;
+        }
+        Some(track)
+    }
+}
