@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use ohm_cellstate::{
-    Amounts, JobId, JobRequest, Name, NodeState, Outcome, Profile, RefusalKind, TaskCounts, Time, WorkState,
+    Amounts, JobId, JobRequest, Name, NodeState, Outcome, Profile, RefusalKind, Symptom, TaskCounts, Time,
+    WorkState,
 };
 use ohm_schedulers::Reason;
 use serde::{Deserialize, Serialize};
@@ -93,6 +94,61 @@ pub struct JobView {
     /// For one task, its attempts; otherwise some of those that are live.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub attempts: Vec<AttemptView>,
+    #[serde(flatten)]
+    pub backups: Backups,
+}
+
+/// Left out where there are none, and of lists.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Backups {
+    /// The latest, oldest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub backups: Vec<BackupView>,
+    #[serde(skip_serializing_if = "is_zero")]
+    pub backup_count: u64,
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BackupView {
+    pub task: String,
+    pub attempt: u32,
+    pub node: Name,
+    pub original_attempt: u32,
+    pub original_node: Name,
+    pub started: Timestamp,
+    pub state: BackupState,
+    /// These two are of the original.
+    pub symptom: Option<Symptom>,
+    pub reason: Option<String>,
+}
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::IntoStaticStr,
+    strum::VariantArray,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum BackupState {
+    Running,
+    Won,
+    /// Its twin succeeded first.
+    Lost,
+    /// It gave way to waiting work, could no longer win, or was cancelled.
+    Stopped,
+    Failed,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -112,6 +168,7 @@ pub struct StageView {
 pub struct AttemptView {
     pub task: String,
     pub attempt: u32,
+    pub is_backup: bool,
     pub node: Name,
     pub scheduler: Name,
     pub started: Timestamp,
@@ -149,6 +206,8 @@ pub struct Why {
     pub target: String,
     pub state: WorkState,
     pub reasons: Vec<WhyEntry>,
+    #[serde(flatten)]
+    pub backups: Backups,
     /// For its next tasks, if it was asked for and could be made.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub forecast: Option<Forecast>,
@@ -201,6 +260,8 @@ pub struct LogQuery {
     pub follow: bool,
     /// Earlier attempts too, and not only the one that stands for each task.
     pub all: bool,
+    /// Of a task with `speculate`, only the attempt that decides it, once it has. `follow` without `all` implies it.
+    pub winners: bool,
     /// Tasks wait for this reader rather than overwrite what it has not read.
     pub pace: bool,
 }
@@ -237,6 +298,8 @@ pub enum LogData {
 pub struct NodeView {
     pub name: Name,
     pub state: NodeState,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub set_aside: Option<SetAsideView>,
     pub capacity: Resources,
     pub used: Resources,
     pub tasks: usize,
@@ -247,6 +310,13 @@ pub struct NodeView {
     pub rack: Option<Name>,
     pub labels: BTreeMap<Name, Name>,
     pub taints: Vec<Name>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SetAsideView {
+    pub until: Timestamp,
+    pub cause: String,
+    pub detail: String,
 }
 
 /// Nodes of similar hardware. Its figures are their means.

@@ -95,6 +95,8 @@ pub enum ToServer {
         reading: Reading,
     },
     Ended(Vec<Ended>),
+    /// Their processes have succeeded, and each waits for [`Order::Publish`] or [`Order::Discard`]. It is repeated.
+    Candidates(Vec<AttemptId>),
     Samples(Vec<Sample>),
     Logs {
         request: u64,
@@ -132,6 +134,10 @@ pub enum Order {
     Stop(AttemptId),
     /// Hand it back if it is still queued; otherwise let it run.
     Withdraw(AttemptId),
+    /// The candidate has won: put its output directory in place, and only then report its success.
+    Publish(AttemptId),
+    /// The candidate has lost, or the cell has given it up.
+    Discard(AttemptId),
     /// Their results are on the server's disk.
     Forget(Vec<AttemptId>),
     /// Someone needs all of the job's output, so for a while its tasks must wait rather than overwrite what is unread.
@@ -148,6 +154,7 @@ pub struct StageLaunch {
     pub count: u32,
     pub command: Vec<String>,
     pub cwd: Option<String>,
+    pub output: Option<String>,
     pub env: BTreeMap<String, String>,
     pub rules: Rules,
     /// Zero for no limit.

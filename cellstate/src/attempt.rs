@@ -26,6 +26,8 @@ pub struct Attempt {
     /// It waits on its node for the room of another task of its stage, and has none of its own yet.
     pub is_queued: bool,
     pub is_backup: bool,
+    /// It has done its work, and has been told to put its output in place. No backup may overtake it now.
+    pub has_won: bool,
     /// It has been told to stop, and keeps its room until it has.
     pub stop: Option<StopReason>,
     #[serde(skip)]
@@ -70,6 +72,8 @@ pub enum Exit {
     Returned,
     /// The node could not start it, through no fault of the task.
     NodeFault(Box<str>),
+    /// It succeeded, but its output directory could not be put in place.
+    Unpublished(Box<str>),
 }
 
 impl Exit {
@@ -88,6 +92,7 @@ impl fmt::Display for Exit {
             Self::Lost => f.write_str("was lost with its node"),
             Self::Returned => f.write_str("never started"),
             Self::NodeFault(cause) => write!(f, "could not start, through a fault of the node: {cause}"),
+            Self::Unpublished(cause) => write!(f, "could not put its output in place: {cause}"),
         }
     }
 }

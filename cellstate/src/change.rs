@@ -118,6 +118,8 @@ pub enum Change {
         recurrence: Option<Recurrence>,
         shown: Profile,
     },
+    /// See [`Attempt::has_won`](crate::Attempt::has_won).
+    Won(AttemptId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -220,7 +222,7 @@ impl Change {
             StageOpened(stage) | Regrouped(stage) => Some(stage.job),
             Aborted { stage, .. } | Revived { stage, .. } | Rescaled { stage, .. } => Some(stage.job),
             Configured(_) | NodeSet { .. } | ShapeDefined { .. } | AccountOpened(_) | Occupied { .. } => None,
-            Vacated { .. } | Held { .. } | Twinned { .. } | Stopping { .. } => None,
+            Vacated { .. } | Held { .. } | Twinned { .. } | Stopping { .. } | Won(_) => None,
             UseSampled | Strained { .. } | Timed { .. } | Profiled { .. } => None,
         }
     }

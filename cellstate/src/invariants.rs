@@ -136,6 +136,8 @@ impl State {
         for (task, attempts) in &by_task {
             let allowed = if stage.spec.rules.speculate { 2 } else { 1 };
             check!(attempts.len() <= allowed, "{place} task {task} is placed {} times", attempts.len());
+            let is_contested = attempts.len() > 1 && attempts.iter().any(|attempt| attempt.has_won);
+            check!(!is_contested, "{place} task {task} has a winner, and another attempt that counts");
             check!(
                 stage.phase(*task) == TaskPhase::Placed,
                 "{place} task {task} is live and {:?}",

@@ -128,6 +128,7 @@ pub enum TaskPhase {
 /// The past of a task that has had a setback. Most tasks have none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TaskRecord {
+    /// How many numbers its attempts have used. While it has live attempts, one less.
     pub attempts: u32,
     /// For a service, how many short runs it has had in a row.
     pub failures: u32,
@@ -234,10 +235,15 @@ impl Stage {
         self.setbacks.as_ref().and_then(|setbacks| setbacks.records.get(&task)).copied().unwrap_or_default()
     }
 
-    /// A backup's original has not ended, so the record does not count it yet.
     #[inline]
     pub fn next_attempt_number(&self, task: TaskIndex, start: Start) -> u32 {
         self.record(task).attempts + 1 + u32::from(start == Start::Backup)
+    }
+
+    /// Uses up a number, other than by an ending that decides the task.
+    #[cold]
+    pub(crate) fn count_attempt(&mut self, task: TaskIndex) {
+        self.setbacks.get_or_insert_default().records.entry(task).or_default().attempts += 1;
     }
 
     /// When a task could first start its present attempt; for one in a backoff, when it will.
@@ -345,6 +351,9 @@ impl Stage {
             }
         } else if !matches!(outcome, Outcome::Returned | Outcome::Superseded) {
             self.setbacks.get_or_insert_default().remember(task, node, outcome, fate, at);
+        } else if fate != Fate::Undecided && self.spec.rules.speculate && self.record(task).attempts > 0 {
+            // Its number is free again, but a backup of it may have had the next.
+            self.count_attempt(task);
         }
     }
 }
@@ -352,7 +361,7 @@ impl Stage {
 impl Setbacks {
     fn remember(&mut self, task: TaskIndex, node: NodeId, outcome: Outcome, fate: Fate, at: Time) {
         let record = self.records.entry(task).or_default();
-        (record.attempts, record.not_before) = (record.attempts + 1, at);
+        (record.attempts, record.not_before) = (record.attempts + u32::from(fate != Fate::Undecided), at);
         match (fate, outcome) {
             (Fate::Delayed { short_runs }, _) => {
                 record.failures = short_runs.into();

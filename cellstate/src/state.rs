@@ -119,6 +119,11 @@ impl State {
         self.attempt(*self.attempts.twins.get(&id)?)
     }
 
+    /// Whether it stands for its task: of two attempts that still count, the older does.
+    pub fn leads(&self, attempt: &Attempt) -> bool {
+        attempt.counts() && self.twin(attempt.id).is_none_or(|twin| attempt.id < twin.id || !twin.counts())
+    }
+
     /// Whether it is a backup whose original runs on, so that stopping it sets no task back.
     pub fn is_spare(&self, attempt: &Attempt) -> bool {
         attempt.is_backup
@@ -301,7 +306,8 @@ impl State {
             Change::Stopping { attempt, reason } if has_attempts => {
                 self.attempts.get_mut(*attempt).stop = Some(*reason)
             }
-            Change::Twinned { .. } | Change::Stopping { .. } => {}
+            Change::Won(attempt) if has_attempts => self.attempts.get_mut(*attempt).has_won = true,
+            Change::Twinned { .. } | Change::Stopping { .. } | Change::Won(_) => {}
         }
     }
 
@@ -369,11 +375,15 @@ impl State {
                         since,
                         is_queued,
                         is_backup,
+                        has_won: false,
                         stop: None,
                         position_in_stage: 0,
                     };
                     stage.live.make_room(stage.waiting.len());
                     attempts.insert(attempt, &mut stage.live);
+                }
+                if is_backup {
+                    stage.count_attempt(task.index);
                 }
             }
         });

@@ -53,7 +53,7 @@ impl Simulation {
             }
             Order::Stop(id) if self.running.contains_key(&id) => self.end(id, Some(Exit::Stopped), now),
             Order::Stop(id) | Order::Withdraw(id) => self.next.withdraw(id),
-            Order::Pace(_) | Order::Consumed(..) => {}
+            Order::Pace(_) | Order::Consumed(..) | Order::Publish(_) | Order::Discard(_) => {}
             Order::Forget(ids) => ids.into_iter().for_each(|id| _ = self.register.forget(id)),
         }
     }

@@ -92,9 +92,12 @@ pub struct JobArgs {
     /// What a task does when its node has lost the server for `lost_after` [default: stop]
     #[arg(long, value_parser = one_of::<OnDisconnect>())]
     on_disconnect: Option<OnDisconnect>,
-    /// The tasks are safe to run twice at once
+    /// The tasks are safe to run twice at once, so one that straggles may get a backup
     #[arg(long)]
     speculate: bool,
+    /// Give each attempt its own OHM_OUTPUT_DIR; the winner's becomes DIR/INDEX
+    #[arg(long, value_name = "DIR")]
+    output: Option<String>,
     /// Whether a queue with `preempt` may evict the tasks [default: true]
     #[arg(long, value_name = "BOOL")]
     preemptible: Option<bool>,
@@ -211,6 +214,7 @@ impl JobArgs {
             tolerate: some(flags.tolerate),
             max_per_node: flags.max_per_node,
             cwd: flags.cwd,
+            output: flags.output,
             env: Some(flags.env.iter().map(variable).collect::<Result<_, _>>()?),
             ..JobRequest::default()
         })

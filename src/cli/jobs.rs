@@ -12,7 +12,7 @@ use reqwest::Method;
 use super::client::{Client, LONG_POLL};
 use super::output::{Output, between, counted, note, or_dash, plain, seconds, table};
 use super::{FAILED, forecast};
-use crate::api::{AttemptView, JobView, Scale, StageView, Submitted, Why, WhyEntry};
+use crate::api::{AttemptView, BackupView, Backups, JobView, Scale, StageView, Submitted, Why, WhyEntry};
 
 /// Most tasks stop at once, so `cancel` waits this long to be able to say that they have.
 const CANCEL_PATIENCE: Duration = Duration::from_secs(2);
@@ -84,8 +84,9 @@ pub async fn why(client: &Client, target: &str, output: Output) -> Result<()> {
     output.print(&client.json(request).await?, |why: &Why| match &why.reasons[..] {
         [] => format!("{} is {}, and has no tasks", why.target, why.state),
         reasons => {
+            let backups = why.backups.backups.iter().map(explain_backup).chain(unlisted(&why.backups));
             let forecast = why.forecast.as_ref().map(forecast::describe);
-            Vec::from_iter(reasons.iter().map(explain).chain(forecast).map(plain)).join("\n")
+            Vec::from_iter(reasons.iter().map(explain).chain(backups).chain(forecast).map(plain)).join("\n")
         }
     })
 }
@@ -141,6 +142,17 @@ pub async fn scale(client: &Client, target: &str, count: u32, output: Output) ->
 pub fn explain(entry: &WhyEntry) -> String {
     let others = if entry.tasks > 1 { format!(" (and {} more)", entry.tasks - 1) } else { String::new() };
     format!("task {}{others} {}: {}", entry.task, entry.state, entry.detail)
+}
+
+fn explain_backup(backup: &BackupView) -> String {
+    let BackupView { task, node, original_node, state, .. } = backup;
+    let reason = backup.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+    format!("task {task} got a backup on {node} ({state}), as it straggled on {original_node}{reason}")
+}
+
+fn unlisted(Backups { backups, backup_count }: &Backups) -> Option<String> {
+    let more = backup_count.checked_sub(backups.len() as u64).filter(|more| *more > 0)?;
+    Some(format!("and {}; ask about a stage or a task to see those", counted(more, "earlier backup")))
 }
 
 /// Such as "3 running, 1 failed", without what there is none of.
@@ -223,7 +235,7 @@ fn describe(view: &JobView) -> String {
             attempt.progress.map(|part| format!(", {:.0}% done", part * 100.0)).unwrap_or_default();
         [
             attempt.task.clone(),
-            attempt.attempt.to_string(),
+            format!("{}{}", if attempt.is_backup { "(backup) " } else { "" }, attempt.attempt),
             attempt.node.to_string(),
             seconds(attempt.run_time_s),
             seconds(attempt.cpu_time_s),
@@ -239,6 +251,20 @@ fn describe(view: &JobView) -> String {
     if !view.attempts.is_empty() {
         let headings = ["TASK", ">ATTEMPT", "NODE", ">TIME", ">CPU TIME", ">PEAK MEMORY", "STATE"];
         text = format!("{text}\n\n{}", table(headings, view.attempts.iter().map(attempt)));
+    }
+    if !view.backups.backups.is_empty() {
+        let row = |backup: &BackupView| {
+            [
+                backup.task.clone(),
+                backup.node.to_string(),
+                backup.state.to_string(),
+                backup.original_node.to_string(),
+                or_dash(backup.reason.as_ref()),
+            ]
+        };
+        let headings = ["TASK", "BACKUP ON", "STATE", "ORIGINAL ON", "REASON"];
+        text = format!("{text}\n\n{}", table(headings, view.backups.backups.iter().map(row)));
+        text.extend(unlisted(&view.backups).map(|line| format!("\n{line}")));
     }
     text
 }

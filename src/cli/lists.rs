@@ -92,8 +92,19 @@ pub async fn nodes(client: &Client, output: Output) -> Result<()> {
         ]
     };
     let headings = ["NAME", "STATE", ">TASKS", ">CPU", ">MEMORY", ">GPU", ">LOAD", "OTHER"];
-    output
-        .print(&client.get(&["nodes"]).await?, |nodes: &Vec<NodeView>| table(headings, nodes.iter().map(row)))
+    let set_aside = |node: &NodeView| {
+        let (name, aside) = (&node.name, node.set_aside.as_ref()?);
+        let left = Span::from_secs(aside.until.duration_since(Timestamp::now()).as_secs().max(1));
+        Some(plain(format_args!(
+            "{name} is set aside for {left} more: {}; `ohm node resume {name}` ends that",
+            aside.detail
+        )))
+    };
+    output.print(&client.get(&["nodes"]).await?, |nodes: &Vec<NodeView>| {
+        let lines =
+            [table(headings, nodes.iter().map(row))].into_iter().chain(nodes.iter().filter_map(set_aside));
+        Vec::from_iter(lines).join("\n")
+    })
 }
 
 pub async fn clusters(client: &Client, output: Output) -> Result<()> {

@@ -27,7 +27,7 @@ pub struct LogArgs {
     /// Keep showing output until the job or task has finished
     #[arg(long, short)]
     follow: bool,
-    /// Show earlier attempts too, and not only each task's last
+    /// Show earlier and beaten attempts too, and not only the one that stands for each task
     #[arg(long)]
     all: bool,
     /// Start each line with its task
@@ -40,7 +40,9 @@ pub async fn show(client: &Client, args: LogArgs, output: Output) -> Result<Exit
     let style = Style { prefix: args.prefix, shares_streams: view.tasks.total() != 1, keeps_stdout: false };
     let mut printer = Printer::new(style, ProgressBar::hidden());
     printer.collected = output.json.then(Vec::new);
-    printer.read(client, &view.target, LogQuery { follow: args.follow, all: args.all, pace: false }).await?;
+    printer
+        .read(client, &view.target, LogQuery { follow: args.follow, all: args.all, ..LogQuery::default() })
+        .await?;
     if let Some(collected) = &printer.collected {
         output.print(&serde_json::json!({ "logs": collected }), |_| String::new())?;
     }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
 use ohm_cellstate::limits::MAX_SPAN;
-use ohm_cellstate::{JobId, JobRequest, Span, TaskCounts, WorkState};
+use ohm_cellstate::{JobId, JobRequest, Outcome, Span, TaskCounts, WorkState};
 use serde::Serialize;
 
 use super::FAILED;
@@ -23,7 +23,7 @@ use super::output::{Output, counted, note};
 use super::progress::{self, Progress};
 use super::serve::{Interrupts, start_agent};
 use crate::agent::Mode;
-use crate::api::{JobView, LogQuery, SchedulerView};
+use crate::api::{AttemptView, JobView, LogQuery, SchedulerView};
 use crate::config::Config;
 use crate::home::Home;
 use crate::server::{Server, ServerOptions};
@@ -154,7 +154,9 @@ impl Run {
         let style = Style { prefix: self.args.prefix, shares_streams, keeps_stdout: self.output.json };
         let show = async |job: &String| {
             let mut printer = Printer::new(style, bar.clone());
-            printer.read(&self.client, job, LogQuery { follow: true, all: true, pace: true }).await?;
+            printer
+                .read(&self.client, job, LogQuery { follow: true, all: true, winners: true, pace: true })
+                .await?;
             Ok(printer.is_whole)
         };
         stream::iter(jobs)
@@ -205,7 +207,10 @@ impl Run {
             && tasks.total() == 1
         {
             *job = client.status_after(&job.target, Span::ZERO).await?;
-            let last = job.attempts.last().filter(|_| state == WorkState::Failed);
+            let has_counted = |attempt: &&AttemptView| {
+                attempt.outcome.is_some_and(|outcome| outcome != Outcome::Superseded)
+            };
+            let last = job.attempts.iter().rfind(has_counted).filter(|_| state == WorkState::Failed);
             status = last.and_then(|attempt| attempt.exit_code?.try_into().ok()).unwrap_or(status);
             // As in a shell, a command that chose its own status needs no comment. Higher ones may be ohm's.
             speaks_for_itself = !self.args.job.is_file()

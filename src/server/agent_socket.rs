@@ -97,6 +97,7 @@ async fn listen(
                         move |(), durable| links::acknowledge(durable, &acknowledged, ids),
                     );
                 }
+                ToServer::Candidates(attempts) => links::choose_winners(&app.recorder, link, attempts),
                 ToServer::Samples(samples) => {
                     app.schedulers.hear(samples.iter().map(|sample| sample.signal).collect());
                     link.telemetry.lock().samples =

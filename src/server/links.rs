@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::{mpsc, oneshot};
 
 use super::orders;
-use super::recorder::{Durable, Editor};
+use super::recorder::{Durable, Editor, RecorderHandle};
 use super::rendezvous::Rendezvous;
 use crate::protocol::{Ended, Hello, LogRead, LogReply, Order, SIMULATED_IDENTITY, Sample, ToAgent};
 
@@ -142,6 +142,11 @@ impl Links {
         self.ties.get(&node).is_some_and(|tie| tie.link.id == link.id)
     }
 
+    /// An agent speaks only for attempts on its own nodes.
+    fn speaks_for(&self, link: &Link, cell: &Cell, attempt: AttemptId) -> bool {
+        cell.state().attempt(attempt).is_some_and(|attempt| self.serves(link, attempt.charge.node))
+    }
+
     /// Whether an agent may have this name.
     fn check_name(&self, cell: &Cell, spec: &NodeSpec, process: u64) -> Result<(), ToAgent> {
         let Ok(id) = cell.node_id(&spec.name) else { return Ok(()) };
@@ -233,14 +238,36 @@ pub fn welcome(durable: &mut Durable<'_>, link: &Link, joined: Joined) {
     }
 }
 
-/// An agent speaks only for attempts on its own nodes.
 pub fn apply_results(cell: &mut Cell, links: &Links, link: &Link, results: Vec<Ended>) {
     let end = |cell: &mut Cell, Ended { attempt, report, successor }| {
-        if cell.state().attempt(attempt).is_some_and(|attempt| links.serves(link, attempt.charge.node)) {
+        if links.speaks_for(link, cell, attempt) {
             cell.hand_over(attempt, report, successor);
         }
     };
     cell.end_each(results, |ended| ended.attempt, end);
+}
+
+/// Answers attempts that ask to put their output in place, once the cell's choice is on disk.
+pub fn choose_winners(recorder: &RecorderHandle, link: &Arc<Link>, candidates: Vec<AttemptId>) {
+    let (asking, answered) = (link.clone(), link.clone());
+    let choose = move |editor: &mut Editor<'_>| {
+        editor.cell_and_links(|cell, links| {
+            for id in &candidates {
+                if links.speaks_for(&asking, cell, *id) {
+                    cell.declare_winner(*id);
+                }
+            }
+        });
+        candidates
+    };
+    recorder.tell(choose, move |candidates, durable| {
+        let verdict = |id| match durable.state.attempt(id).filter(|attempt| attempt.counts()) {
+            None => Some(Order::Discard(id)),
+            // If not, it came on a replaced link, and comes again.
+            Some(attempt) => attempt.has_won.then_some(Order::Publish(id)),
+        };
+        answered.send(candidates.into_iter().filter_map(verdict).map(ToAgent::Order));
+    });
 }
 
 /// A simulated node is not the machine that its agent runs on.

@@ -20,6 +20,7 @@ use prometheus::{
 use rustc_hash::FxHashMap;
 use strum::VariantArray;
 
+use super::backups::{self, Event};
 use super::conflicts::Conflicts;
 use super::overview::Overview;
 use super::think::ThinkMeter;
@@ -32,6 +33,7 @@ pub struct Metrics {
     lost_claims: IntCounterVec,
     attempts_ended: IntCounterVec,
     jobs_finished: IntCounterVec,
+    backups: backups::Counters,
     syncs: Histogram,
     pub conflicts: Mutex<Conflicts>,
 }
@@ -66,10 +68,12 @@ pub struct Tally {
     waits: FxHashMap<SchedulerId, Vec<Span>>,
     outcomes: [u64; Outcome::VARIANTS.len()],
     jobs: [u64; WorkState::VARIANTS.len()],
+    events: Vec<Event>,
 }
 
 impl Tally {
     pub fn note(&mut self, change: &Change, before: &State) {
+        Event::note(change, before, &mut self.events);
         match change {
             Change::Placed(placement) | Change::Promoted(placement) if placement.start != Start::Queued => {
                 let ready = before
@@ -89,7 +93,7 @@ impl Tally {
     }
 }
 
-fn register<C: Collector + Clone + 'static>(
+pub fn register<C: Collector + Clone + 'static>(
     registry: &Registry,
     collector: prometheus::Result<C>,
 ) -> Result<C> {
@@ -155,6 +159,7 @@ impl Metrics {
                 &registry,
                 Histogram::with_opts(syncs.buckets(exponential_buckets(0.0001, 3.0, 11)?)),
             )?,
+            backups: backups::Counters::new(&registry)?,
             conflicts: Mutex::default(),
             registry,
         };
@@ -252,6 +257,7 @@ impl Metrics {
     }
 
     pub fn count_durable(&self, tally: &mut Tally) {
+        tally.events.drain(..).for_each(|event| self.backups.count(event));
         for (id, waits) in tally.waits.iter_mut().filter(|(_, waits)| !waits.is_empty()) {
             if let Some(scheduler) = self.scheduler(*id) {
                 let (histogram, mut longest) = (scheduler.waits.local(), scheduler.longest_wait.lock());

@@ -1,6 +1,7 @@
 //! The server: a cell, its scheduler threads, the recorder that makes it durable, and the HTTP API.
 
 mod agent_socket;
+mod backups;
 mod conflicts;
 mod forecasts;
 mod http;

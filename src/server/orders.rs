@@ -66,6 +66,7 @@ pub fn launch(state: &State, link: &Link, mut attempts: Vec<&Attempt>, gangs: &m
             count: spec.count,
             command: spec.program.command.clone(),
             cwd: spec.program.cwd.clone(),
+            output: spec.program.output.clone(),
             env: spec.program.env.clone().into_iter().chain(shared.iter().cloned()).collect(),
             rules: spec.rules,
             memory: spec.shape.demand.memory,

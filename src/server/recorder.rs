@@ -16,6 +16,7 @@ use parking_lot::{Condvar, Mutex};
 use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
 
+use super::backups;
 use super::links::Links;
 use super::metrics::{Metrics, Tally};
 use super::orders::Orders;
@@ -342,17 +343,30 @@ fn write_history(store: &mut Store, change: &Change, before: &State) -> Result<(
             let job = before.job(*job).ok_or_else(broken)?;
             store.record_job(job, &before.layout().queue(job.queue).name, before.time())
         }
-        Change::Ended(Ending { attempt, outcome, report, .. }) if *outcome != Outcome::Returned => {
+        Change::Twinned { original, backup, grounds } => {
+            let (original, backup) =
+                before.attempt(*original).zip(before.attempt(*backup)).ok_or_else(broken)?;
+            store.record_backup(&backups::record(before, original, backup, grounds.as_deref().copied()))
+        }
+        Change::Ended(Ending { attempt, outcome, fate, report, .. }) => {
             let attempt = before.attempt(*attempt).ok_or_else(broken)?;
+            if attempt.is_backup {
+                store.end_backup(attempt.task, attempt.id, *outcome)?;
+            }
+            if *outcome == Outcome::Returned {
+                return Ok(());
+            }
             store.record_attempt(&PastAttempt {
                 id: attempt.id,
                 task: attempt.task,
                 number: attempt.number,
+                is_backup: attempt.is_backup,
                 node: before.room().node(attempt.charge.node).spec.name.clone(),
                 scheduler: before.layout().scheduler_name(attempt.scheduler).clone(),
                 started: attempt.since,
                 ended: before.time(),
                 outcome: *outcome,
+                fate: *fate,
                 report: report.as_deref().cloned().unwrap_or_else(|| Exit::SUCCESS.into()),
             })
         }

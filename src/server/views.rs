@@ -4,9 +4,12 @@ use ohm_cellstate::{
     Attempt, Bound, Exit, Layout, NodeId, QueueId, StageId, State, TaskCounts, TaskId, TaskPhase, WorkState,
 };
 
+use super::backups;
 use super::recorder::Durable;
 use super::targets::{Found, task_name};
-use crate::api::{AttemptView, JobView, NodeView, Problem, QueueLoad, QueueView, StageView, timestamp};
+use crate::api::{
+    AttemptView, JobView, NodeView, Problem, QueueLoad, QueueView, SetAsideView, StageView, timestamp,
+};
 use crate::store::PastAttempt;
 
 const ATTEMPTS_SHOWN: usize = 20;
@@ -38,9 +41,12 @@ fn stage_counts(state: &State, found: &Found<'_>, stage: StageId) -> TaskCounts 
 pub fn progress(state: &State, found: &Found<'_>) -> (WorkState, TaskCounts) {
     let mut tasks = TaskCounts::default();
     found.target.stages(&found.job).for_each(|stage| tasks += stage_counts(state, found, stage));
+    let has_service = || found.job.stages.iter().any(|stage| stage.spec.rules.is_service());
     let work_state = match (found.target.is_whole_job(), found.finished) {
         (true, Some(_)) => found.job.final_state(),
         (false, Some(_)) if !tasks.state().is_final() => WorkState::Cancelled,
+        // Only beaten attempts can be left, and one on a node that is out of touch takes a whole lease to stop.
+        (_, None) if found.job.speculates() && !has_service() => tasks.state(),
         // Its last attempt is still stopping, or a task of a gang may yet have to run again.
         (is_whole, None) if tasks.state().is_final() && (is_whole || found.job.gang) => WorkState::Running,
         _ => tasks.state(),
@@ -75,6 +81,7 @@ pub fn job_summary(state: &State, found: &Found<'_>) -> JobView {
         finished: found.finished.map(timestamp),
         stages: Vec::new(),
         attempts: Vec::new(),
+        backups: Default::default(),
     }
 }
 
@@ -108,6 +115,7 @@ pub fn job_view(durable: &Durable<'_>, found: &Found<'_>) -> Result<JobView, Pro
         attempts: past
             .chain(live.into_iter().map(|attempt| live_attempt_view(durable, found, attempt)))
             .collect(),
+        backups: backups::view(durable, found)?,
         ..job_summary(state, found)
     })
 }
@@ -120,11 +128,12 @@ fn past_attempt_view(found: &Found<'_>, attempt: PastAttempt) -> AttemptView {
         Exit::OutOfMemory => Some(128 + libc::SIGKILL),
         Exit::TimedOut => Some(124),
         Exit::CannotStart(_) => Some(127),
-        Exit::Stopped | Exit::Lost | Exit::Returned | Exit::NodeFault(_) => None,
+        Exit::Stopped | Exit::Lost | Exit::Returned | Exit::NodeFault(_) | Exit::Unpublished(_) => None,
     };
     AttemptView {
         task: task_name(&found.job, attempt.task),
         attempt: attempt.number,
+        is_backup: attempt.is_backup,
         node: attempt.node,
         scheduler: attempt.scheduler,
         started: timestamp(attempt.started),
@@ -151,12 +160,17 @@ fn live_attempt_view(durable: &Durable<'_>, found: &Found<'_>, attempt: &Attempt
     AttemptView {
         task: task_name(&found.job, attempt.task),
         attempt: attempt.number,
+        is_backup: attempt.is_backup,
         node: durable.state.room().node(attempt.charge.node).spec.name.clone(),
         scheduler: durable.state.layout().scheduler_name(attempt.scheduler).clone(),
         started: timestamp(attempt.since),
         outcome: None,
         exit_code: None,
-        detail: attempt.stop.map_or_else(|| "running".into(), |reason| format!("stopping ({reason})")),
+        detail: match attempt.stop {
+            _ if attempt.has_won => "putting its output in place".into(),
+            Some(reason) => format!("stopping ({reason})"),
+            None => "running".into(),
+        },
         run_time_s: (durable.now - attempt.since).as_secs_f64(),
         cpu_time_s: signal.map_or(0.0, |signal| signal.cpu_time.as_secs_f64()),
         peak_memory: sample.as_ref().map_or(0, |sample| sample.peak_memory.0),
@@ -176,6 +190,11 @@ pub fn node_view(durable: &Durable<'_>, id: NodeId) -> NodeView {
     NodeView {
         name: node.spec.name.clone(),
         state: node.status.state(),
+        set_aside: node.status.set_aside.map(|aside| SetAsideView {
+            until: timestamp(aside.until),
+            cause: <&str>::from(aside.cause).into(),
+            detail: aside.cause.to_string(),
+        }),
         capacity: (&node.spec.capacity).into(),
         used: (&room.used(id)).into(),
         tasks: durable.state.attempts_on(id).filter(|attempt| !attempt.is_queued).count(),

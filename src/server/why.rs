@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use ohm_cellstate::{
-    Abort, Attempt, Exit, Gate, Job, Presence, SchedulerId, Stage, StageId, TaskId, TaskIndex, TaskPhase,
-    TaskSet, WorkState,
+    Abort, Attempt, Exit, Fate, Gate, Job, Presence, SchedulerId, Stage, StageId, TaskId, TaskIndex,
+    TaskPhase, TaskSet, WorkState,
 };
 use ohm_schedulers::{Explanation, Reason, explain_unplaceable};
 use tokio::sync::oneshot;
@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 use super::App;
 use super::recorder::Durable;
 use super::targets::{Found, task_name};
-use super::views;
+use super::{backups, views};
 use crate::api::{Problem, Why, WhyEntry};
 
 const SCHEDULER_TIMEOUT: Duration = Duration::from_secs(3);
@@ -53,7 +53,14 @@ impl Draft {
 
 pub fn draft(durable: &Durable<'_>, found: &Found<'_>) -> Result<Draft, Problem> {
     let (state, _) = views::progress(durable.state, found);
-    let why = Why { id: found.job.id, target: found.name(), state, reasons: Vec::new(), forecast: None };
+    let why = Why {
+        id: found.job.id,
+        target: found.name(),
+        state,
+        reasons: Vec::new(),
+        backups: backups::view(durable, found)?,
+        forecast: None,
+    };
     let mut drafter = Drafter { durable, found, draft: Draft { why, questions: Vec::new() } };
     for id in found.target.stages(&found.job) {
         let stage = found.job.stage(id.stage);
@@ -147,7 +154,8 @@ impl Drafter<'_> {
     }
 
     fn last_attempt(&self, task: TaskId) -> Result<String, Problem> {
-        let Some(last) = self.durable.store.attempts_of(task, 1)?.pop() else {
+        let latest = self.durable.store.attempts_of(task, 2)?;
+        let Some(last) = latest.iter().rfind(|attempt| attempt.fate != Fate::Undecided) else {
             return Ok("its last attempt is past the history's retention".into());
         };
         let spec = &self.found.job.stage(task.stage).spec;
@@ -243,9 +251,7 @@ impl Drafter<'_> {
 
     fn placed(&mut self, id: StageId, stage: &Stage) {
         let (state, tasks) = (self.durable.state, self.found.target.tasks());
-        let is_asked = |attempt: &&Attempt| {
-            tasks.contains(&attempt.task.index.0) && attempt.counts() && !attempt.is_backup
-        };
+        let is_asked = |attempt: &&Attempt| tasks.contains(&attempt.task.index.0) && state.leads(attempt);
         let mut groups = BTreeMap::new();
         for attempt in state.attempts_of(id).filter(is_asked) {
             let is_in_touch = state.room().node(attempt.charge.node).status.presence == Presence::Connected;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use ohm_cellstate::{
-    Archive, AttemptId, Job, JobId, Name, Outcome, Program, Report, State, TaskId, Time, WorkState,
+    Archive, AttemptId, Fate, Job, JobId, Name, Outcome, Program, Report, State, TaskId, Time, WorkState,
 };
 use rusqlite::{Connection, OptionalExtension, Params, Row, params};
 use serde::de::DeserializeOwned;
@@ -47,11 +47,13 @@ pub struct PastAttempt {
     pub id: AttemptId,
     pub task: TaskId,
     pub number: u32,
+    pub is_backup: bool,
     pub node: Name,
     pub scheduler: Name,
     pub started: Time,
     pub ended: Time,
     pub outcome: Outcome,
+    pub fate: Fate,
     pub report: Report,
 }
 
@@ -69,7 +71,7 @@ pub struct AttemptCursor([u64; 3]);
 
 type Inputs = Vec<(Vec<String>, BTreeMap<String, String>)>;
 
-fn decoded<T: DeserializeOwned>(row: &Row<'_>, column: usize) -> Result<T> {
+pub(super) fn decoded<T: DeserializeOwned>(row: &Row<'_>, column: usize) -> Result<T> {
     postcard::from_bytes(row.get_ref(column)?.as_blob()?).context("the history is damaged")
 }
 
@@ -83,7 +85,7 @@ fn key(job: JobId) -> i64 {
 }
 
 impl Store {
-    fn rows<T>(
+    pub(super) fn rows<T>(
         &self,
         sql: &str,
         parameters: impl Params,
@@ -100,6 +102,7 @@ impl Store {
             *program = Arc::new(Program {
                 command: program.command.clone(),
                 cwd: program.cwd.clone(),
+                output: program.output.clone(),
                 ..Program::default()
             });
         }
@@ -189,10 +192,9 @@ impl Store {
         let TaskId { job, stage, index } = attempt.task;
         // No one counted what a lost attempt wrote.
         let has_output = attempt.report.usage.output.0 > 0 || attempt.outcome == Outcome::Lost;
-        let is_superseded = attempt.outcome == Outcome::Superseded;
+        let is_undecided = attempt.fate == Fate::Undecided;
         let body = postcard::to_stdvec(attempt)?;
-        let row =
-            params![sequence, job.0, stage.0, index.0, attempt.ended.0, has_output, is_superseded, body];
+        let row = params![sequence, job.0, stage.0, index.0, attempt.ended.0, has_output, is_undecided, body];
         self.write("INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row).map(drop)
     }
 
@@ -229,10 +231,10 @@ impl Store {
         cursor: &mut u64,
         limit: usize,
     ) -> Result<Vec<(PastAttempt, bool)>> {
-        let sql = "SELECT body, sequence, NOT is_superseded AND NOT EXISTS (
+        let sql = "SELECT body, sequence, NOT is_undecided AND NOT EXISTS (
                 SELECT 1 FROM attempts later
                 WHERE (later.job, later.stage, later.task) = (own.job, own.stage, own.task)
-                    AND later.sequence > own.sequence AND NOT later.is_superseded)
+                    AND later.sequence > own.sequence AND NOT later.is_undecided)
             FROM attempts own INDEXED BY attempts_with_output
             WHERE job = ? AND has_output AND sequence > ? ORDER BY sequence LIMIT ?";
         let after = *cursor;
@@ -271,6 +273,7 @@ impl Store {
             }
             self.remove_job(id)?;
             self.write("DELETE FROM submissions WHERE last_job = ?", [id.0])?;
+            self.write("DELETE FROM backups WHERE job = ?", [id.0])?;
             removed += 1;
         }
         let sql = "SELECT max(sequence) FROM (SELECT sequence, ended FROM attempts ORDER BY sequence LIMIT ?) WHERE ended < ? OR sequence <= ?";

@@ -2,6 +2,7 @@
 //!
 //! Writes gather in one open transaction until [`Store::commit`], which is the only point where anything is synced.
 
+mod backups;
 mod history;
 
 use std::fs::{self, File};
@@ -12,6 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use ohm_cellstate::{Batch, Snapshot, Span, State};
 use rusqlite::{Connection, Params, params};
 
+pub use self::backups::Backup;
 pub use self::history::{AttemptCursor, FinishedJob, JobFilter, PastAttempt};
 use crate::home;
 use crate::protocol::{self, CellId};

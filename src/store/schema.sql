@@ -45,8 +45,20 @@ CREATE TABLE attempts (
     ended INTEGER NOT NULL,
     -- It wrote something, or may have.
     has_output INTEGER NOT NULL,
-    is_superseded INTEGER NOT NULL,
+    -- It left its task to its twin.
+    is_undecided INTEGER NOT NULL,
     body BLOB NOT NULL
 );
 CREATE INDEX attempts_by_task ON attempts (job, stage, task);
 CREATE INDEX attempts_with_output ON attempts (job) WHERE has_output;
+
+CREATE TABLE backups (
+    job INTEGER NOT NULL,
+    attempt INTEGER NOT NULL,
+    stage INTEGER NOT NULL,
+    task INTEGER NOT NULL,
+    body BLOB NOT NULL,
+    -- An encoded option: none until the backup has ended.
+    outcome BLOB NOT NULL DEFAULT x'00',
+    PRIMARY KEY (job, attempt)
+) WITHOUT ROWID;

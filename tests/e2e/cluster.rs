@@ -1,5 +1,6 @@
 //! A state directory, and the processes that a test starts on it.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
@@ -199,6 +200,14 @@ impl Cluster {
 
     pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    /// The names in a directory, in order, hidden ones too.
+    pub fn list(&self, dir: &str) -> Vec<String> {
+        let names = fs::read_dir(self.path(dir))
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name().into_string().unwrap());
+        Vec::from_iter(BTreeSet::from_iter(names))
     }
 
     /// Waits until a file has so many lines.

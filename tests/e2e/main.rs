@@ -9,6 +9,7 @@ mod flow;
 mod fuzzy;
 mod jobs;
 mod nodes;
+mod output;
 mod pack;
 mod processes;
 mod real_data;

@@ -222,7 +222,8 @@ impl Cell {
         };
         let original = self.state.attempt(id).filter(is_running).ok_or(Refusal::TaskGone)?;
         let is_reserved = trial.reserved.iter().flatten().any(|grant| grant.original == Some(id));
-        if !job.stage(claim.stage).spec.rules.speculate || self.state.twin(id).is_some() || is_reserved {
+        let is_taken = original.has_won || self.state.twin(id).is_some() || is_reserved;
+        if !job.stage(claim.stage).spec.rules.speculate || is_taken {
             return Err(Refusal::NoBackup);
         }
         if node.index() < room.node_slots()

@@ -99,13 +99,23 @@ impl Cell {
         run.len()
     }
 
+    /// An attempt has done its work, and asks to put its output in place. It wins unless its twin was first.
+    pub fn declare_winner(&mut self, id: AttemptId) {
+        if self.state.attempt(id).is_some_and(|attempt| attempt.counts() && !attempt.has_won) {
+            self.emit(Change::Won(id));
+            if let Some(twin) = self.state.twin(id) {
+                self.stop(twin.id, StopReason::Superseded);
+            }
+        }
+    }
+
     /// Records how an attempt ended. A repeated or late report finds no attempt and changes nothing.
     #[inline]
     pub fn end(&mut self, id: AttemptId, report: Report) {
         let Some(attempt) = self.state.attempt(id) else { return };
         let Attempt { task, charge, is_queued, scheduler, .. } = *attempt;
         let job = self.job(task.job);
-        let twin = self.state.twin(id).map(|twin| twin.id);
+        let twin = self.state.twin(id).filter(|twin| twin.counts()).map(|twin| twin.id);
         let outcome = judge(&report.exit, attempt.stop);
         let fate = self.fate(job, attempt, outcome, twin.is_some());
         let (account, gang, stage) = (job.account, job.gang, job.stage(task.stage));

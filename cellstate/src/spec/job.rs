@@ -190,6 +190,8 @@ pub struct Program {
     /// One item per task, or none.
     pub each: Vec<String>,
     pub cwd: Option<String>,
+    /// Where each task's winner leaves a directory. It may be relative to `cwd`.
+    pub output: Option<String>,
     pub env: BTreeMap<String, String>,
 }
 

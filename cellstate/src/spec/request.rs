@@ -47,6 +47,7 @@ pub struct JobRequest {
     pub profile: Option<Profile>,
     pub inputs: Option<Vec<Input>>,
     pub cwd: Option<String>,
+    pub output: Option<String>,
     pub env: Option<BTreeMap<String, Text>>,
 
     // Only in a scenario, which takes them out before the rest is validated.
@@ -121,7 +122,7 @@ impl JobRequest {
         }
         inherit! {
             values command cpu memory gpu ports retries time_limit estimate restart on_disconnect speculate
-                preemptible tolerate max_per_node profile inputs cwd;
+                preemptible tolerate max_per_node profile inputs cwd output;
             tables resources selector env
         }
     }

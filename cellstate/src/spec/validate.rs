@@ -1,5 +1,6 @@
 //! Turns job requests into specs, or says what is wrong with them and where.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -26,7 +27,30 @@ pub fn validate_jobs(requests: Vec<JobRequest>) -> Result<Vec<JobSpec>, Invalid>
         job.after.iter().filter_map(position).collect()
     };
     names.refuse_cycles(jobs.iter().map(siblings).collect())?;
+    refuse_shared_output(&jobs)?;
     Ok(jobs)
+}
+
+/// Tasks of the same index would take each other's place.
+fn refuse_shared_output(jobs: &[JobSpec]) -> Result<(), Invalid> {
+    let mut users = FxHashMap::default();
+    for (position, job) in jobs.iter().enumerate() {
+        for stage in &job.stages {
+            let Some(output) = &stage.program.output else { continue };
+            let dir = Path::new(".").join(stage.program.cwd.as_deref().unwrap_or_default()).join(output);
+            let other = match users.insert(dir, (position, &stage.name)) {
+                None => continue,
+                Some((other, name)) if other == position => {
+                    format!("both stage {name:?} and stage {:?}", stage.name)
+                }
+                Some(_) => "an earlier job too".into(),
+            };
+            let fault =
+                Invalid::new("output", format_args!("{output:?} is that of {other}; give each its own"));
+            return Err(JobSpec::locate(fault, job.name.as_deref(), position, jobs.len()));
+        }
+    }
+    Ok(())
 }
 
 fn validate_job(mut request: JobRequest, siblings: &Names) -> Result<JobSpec, Invalid> {
@@ -208,6 +232,11 @@ fn validate_rules(request: &JobRequest) -> Result<Rules, Invalid> {
     require!(rules.retries <= MAX_RETRIES, "retries", "{} is over the limit of {MAX_RETRIES}", rules.retries);
     require!(rules.time_limit != Some(Span::ZERO), "time_limit", "must be more than 0");
     require!(!(rules.is_service() && rules.speculate), "speculate", "cannot go with a service");
+    require!(
+        !rules.is_service() || request.output.is_none(),
+        "output",
+        "cannot go with a service, which never ends"
+    );
     Ok(rules)
 }
 
@@ -216,6 +245,7 @@ fn validate_program(request: JobRequest) -> Result<Program, Invalid> {
         command: request.command.ok_or_else(|| Invalid::new("command", "is required"))?,
         each: request.each.unwrap_or_default(),
         cwd: request.cwd,
+        output: request.output,
         env: request.env.into_iter().flatten().map(|(key, value)| (key, value.0)).collect(),
     };
     require!(program.command.first().is_some_and(|name| !name.is_empty()), "command", "names no program");
@@ -225,12 +255,21 @@ fn validate_program(request: JobRequest) -> Result<Program, Invalid> {
         "each",
         "the command has no `{{}}` to put an item in"
     );
+    if let Some(output) = &program.output {
+        require!(!output.is_empty(), "output", "names no directory");
+        require!(
+            !output.contains(Program::PLACEHOLDER),
+            "output",
+            "takes no `{{}}`: each task's directory in it is named by its index"
+        );
+    }
     for key in program.env.keys() {
         require!(!key.is_empty() && !key.contains('='), "env", "{key:?} is not a variable's name");
     }
     check_arguments("each", &program.each)?;
     let bytes = check_arguments("command", &program.command)?
         + check_arguments("cwd", &program.cwd)?
+        + check_arguments("output", &program.output)?
         + check_arguments("env", program.env.iter().flat_map(|(key, value)| [key, value]))?;
     require!(bytes <= MAX_PROGRAM_BYTES, "command", "is, with `env`, over {MAX_PROGRAM_BYTES} bytes");
     Ok(program)

@@ -189,7 +189,7 @@ fn pitfall_cancel_meets_commit() {
     assert_eq!(*f.state().room().ledger().used(QueueId::ROOT), Amounts::default());
 }
 
-fn backup(f: &mut Fixture, job: JobId, node: u32) -> Option<Refusal> {
+pub fn backup(f: &mut Fixture, job: JobId, node: u32) -> Option<Refusal> {
     let mut proposal =
         Proposal { by: ThreadId { scheduler: SchedulerId(1), thread: 0 }, ..f.claims(job, &[node]) };
     proposal.transactions[0].claims[0].task = Pick::BackupOf(f.attempts(job)[0].id);

@@ -1,4 +1,5 @@
 mod access;
+mod backups;
 mod commit;
 mod fixture;
 mod holds;

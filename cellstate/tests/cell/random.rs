@@ -95,6 +95,7 @@ fn operate(f: &mut Fixture, operation: u8, numbers @ [a, b, c]: [usize; 3]) {
             (0..3).for_each(|number| join(f, number));
         }
         (29, ..) => f.pass(seconds(b as i64 % 40)),
+        (30, _, Some(attempt), _) => f.step(|cell| cell.declare_winner(attempt.id)),
         _ => join(f, b % 3),
     }
 }

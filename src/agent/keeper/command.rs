@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use ohm_cellstate::{AttemptId, NodeSpec, Program};
 use rustix::fs::Access;
 
+use super::output::OutputDir;
 use crate::agent::next_tasks::Assignment;
 use crate::agent::wire::Machine;
 use crate::home::TOKEN_VARIABLE;
@@ -17,6 +18,7 @@ use crate::protocol::is_passed_by_default;
 
 const MARKER: &str = "OHM_ATTEMPT_KEY";
 const PROGRESS: &str = "OHM_PROGRESS";
+const OUTPUT_DIR: &str = "OHM_OUTPUT_DIR";
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 /// The task would not start on a healthy node either.
@@ -29,6 +31,9 @@ pub struct Command {
     pub arguments: Vec<CString>,
     pub environment: Vec<CString>,
     pub cwd: CString,
+    pub output: Option<OutputDir>,
+    /// For the top of its standard error.
+    pub warning: Option<String>,
 }
 
 /// What a task gets where its job says nothing, as when it came through the API.
@@ -36,6 +41,7 @@ pub struct Defaults {
     environment: BTreeMap<String, String>,
     cwd: PathBuf,
     keeper: u32,
+    cell: String,
 }
 
 impl Defaults {
@@ -49,6 +55,7 @@ impl Defaults {
             environment,
             cwd: dirs::home_dir().filter(|home| home.is_dir()).unwrap_or_else(|| "/".into()),
             keeper: crc32fast::hash(keeper_dir.as_os_str().as_encoded_bytes()),
+            cell: keeper_dir.file_name().unwrap_or_default().to_string_lossy().into(),
         }
     }
 
@@ -68,6 +75,7 @@ impl Command {
     ) -> Result<Self> {
         let Assignment { stage, task } = assignment;
         let cwd = stage.cwd.as_ref().map_or_else(|| defaults.cwd.clone(), |cwd| defaults.cwd.join(cwd));
+        let output = OutputDir::of(assignment, &cwd, &defaults.cell);
         let gpus: Option<Vec<_>> =
             task.devices.iter().map(|device| machine.gpus.get(device).map(String::as_str)).collect();
         let ports: Vec<_> = ports.iter().map(u16::to_string).collect();
@@ -88,10 +96,11 @@ impl Command {
             defaults.environment.iter().chain(&stage.env).map(|(key, value)| (key.as_str(), value.as_str()));
         let mut environment: BTreeMap<_, _> =
             inherited.chain(own.iter().map(|(key, value)| (*key, value.as_str()))).collect();
-        environment.retain(|key, _| ![TOKEN_VARIABLE, MARKER, PROGRESS].contains(key));
+        environment.retain(|key, _| ![TOKEN_VARIABLE, MARKER, PROGRESS, OUTPUT_DIR].contains(key));
         let entries = environment
             .iter()
             .map(|(key, value)| entry(key, value))
+            .chain(output.iter().map(|dir| entry(OUTPUT_DIR, dir.path())))
             .chain([entry(PROGRESS, progress), defaults.marker(task.attempt).into()]);
 
         let fill = |argument: &String| {
@@ -107,7 +116,20 @@ impl Command {
             arguments: arguments.into_iter().map(CString::new).collect::<Result<_, _>>()?,
             environment: entries.map(CString::new).collect::<Result<_, _>>()?,
             cwd: CString::new(cwd.into_os_string().into_vec())?,
+            output,
+            warning: None,
         })
+    }
+
+    pub fn make_output_dir(&mut self) -> Result<(), TaskFault> {
+        // A missing `cwd` is a failure, and must not be made along with it.
+        let has_cwd = || rustix::fs::access(&*self.cwd, Access::EXISTS).is_ok();
+        if let Some(dir) = self.output.as_ref().filter(|_| has_cwd()) {
+            let fault =
+                |error| TaskFault(format!("cannot make a directory in output {:?}: {error}", dir.parent));
+            self.warning = dir.create().map_err(fault)?;
+        }
+        Ok(())
     }
 }
 

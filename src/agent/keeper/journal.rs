@@ -4,6 +4,8 @@
 //! Syncs are batched on a thread of their own, so a power cut can lose the last tenth of a second; those
 //! attempts are then run again, as they would have been had the power failed that much sooner.
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -31,6 +33,7 @@ enum Record {
     Accepted(AttemptId),
     Ended(Ended),
     Forgotten(AttemptId),
+    OutputDir(AttemptId, OsString),
 }
 
 pub struct Journal {
@@ -41,6 +44,8 @@ pub struct Journal {
     rewrite_at: usize,
     syncer: Sender<Arc<File>>,
     pub register: Register,
+    /// Those of live attempts, for the next keeper to remove if this one dies.
+    output_dirs: BTreeMap<AttemptId, OsString>,
 }
 
 impl Journal {
@@ -53,12 +58,16 @@ impl Journal {
             .open(&path)
             .with_context(|| format!("cannot open {}", path.display()))?;
         let (stored, mut register) = (fs::read(&path)?, Register::default());
-        let mut rest = &stored[..];
+        let (mut rest, mut output_dirs) = (&stored[..], BTreeMap::new());
         while let Ok((record, after)) = postcard::take_from_bytes(rest) {
             match record {
                 Record::Torn => break,
                 Record::Accepted(attempt) => _ = register.accept(attempt),
-                Record::Ended(ended) => register.end(ended),
+                Record::OutputDir(attempt, dir) => _ = output_dirs.insert(attempt, dir),
+                Record::Ended(ended) => {
+                    output_dirs.remove(&ended.attempt);
+                    register.end(ended);
+                }
                 Record::Forgotten(attempt) => _ = register.forget(attempt),
             }
             rest = after;
@@ -80,6 +89,7 @@ impl Journal {
             rewrite_at,
             syncer,
             register,
+            output_dirs,
         })
     }
 
@@ -91,7 +101,17 @@ impl Journal {
         is_new
     }
 
+    pub fn note_output_dir(&mut self, attempt: AttemptId, dir: PathBuf) {
+        protocol::encode(&Record::OutputDir(attempt, dir.clone().into()), &mut self.unwritten);
+        self.output_dirs.insert(attempt, dir.into());
+    }
+
+    pub fn output_dirs(&self) -> impl Iterator<Item = &Path> {
+        self.output_dirs.values().map(Path::new)
+    }
+
     pub fn end(&mut self, ended: Ended) {
+        self.output_dirs.remove(&ended.attempt);
         protocol::encode(&Record::Ended(ended.clone()), &mut self.unwritten);
         self.register.end(ended);
     }
@@ -128,7 +148,8 @@ impl Journal {
     fn rewrite(&mut self) -> Result<()> {
         let Inventory { live, ended } = self.register.inventory();
         let records = live.into_iter().map(Record::Accepted).chain(ended.into_iter().map(Record::Ended));
-        let contents = protocol::encode_all(records);
+        let dirs = self.output_dirs.iter().map(|(attempt, dir)| Record::OutputDir(*attempt, dir.clone()));
+        let contents = protocol::encode_all(records.chain(dirs));
         home::replace_file(&self.path, &contents)?;
         self.file = Arc::new(File::options().append(true).open(&self.path)?);
         (self.length, self.rewrite_at) = (contents.len(), 2 * contents.len() + SLACK_BYTES);

@@ -5,6 +5,7 @@
 mod cgroup;
 mod command;
 mod journal;
+mod output;
 mod process;
 mod progress;
 mod supervisor;
@@ -41,6 +42,7 @@ enum Source {
     Signals,
     Listener,
     Agent,
+    Outputs,
     Owner,
 }
 
@@ -69,6 +71,7 @@ pub fn run(dir: &Path, owner: Option<i32>) -> Result<()> {
         .transpose()?;
     watch(&signals, Source::Signals)?;
     watch(&listener, Source::Listener)?;
+    watch(&supervisor.outputs(), Source::Outputs)?;
     owner.iter().try_for_each(|owner| watch(owner, Source::Owner))?;
 
     let mut agent: Option<Agent> = None;
@@ -106,6 +109,7 @@ pub fn run(dir: &Path, owner: Option<i32>) -> Result<()> {
                     }
                     _ => agent = None,
                 },
+                Some(Source::Outputs) => supervisor.finish_settled(),
                 Some(Source::Owner) => is_leaving |= owner.take().is_some(),
                 None => supervisor.drain_pipe(token)?,
             }
@@ -187,9 +191,10 @@ impl Agent {
     }
 
     fn send(&mut self, items: impl IntoIterator<Item = FromKeeper>) -> io::Result<()> {
-        // A frozen agent is owed every result, but only the latest samples.
+        use protocol::ToServer::{Candidates, Samples};
+        // A frozen agent is owed every result, but only the latest of what is repeated.
         let is_wanted = |item: &FromKeeper| {
-            self.outgoing.is_empty() || !matches!(item, FromKeeper::Report(protocol::ToServer::Samples(_)))
+            self.outgoing.is_empty() || !matches!(item, FromKeeper::Report(Samples(_) | Candidates(_)))
         };
         let frame = protocol::encode_all(items.into_iter().filter(is_wanted));
         if self.is_attached && !frame.is_empty() {

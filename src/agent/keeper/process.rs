@@ -13,6 +13,7 @@ use rustix::process::{Pid, Signal};
 
 use super::cgroup::Cgroup;
 use super::command::{Command, TaskFault};
+use super::output::OutputDir;
 use super::progress::ProgressFile;
 use super::sys::{Exec, Reaped, Spawner, Step};
 use super::traffic::{Connections, Effort};
@@ -33,6 +34,7 @@ pub struct Process {
     pub assignment: Assignment,
     pub root: Pid,
     pub ports: Vec<u16>,
+    pub output: Option<OutputDir>,
     /// What its root left behind, which the keeper has inherited.
     pub strays: Vec<Pid>,
     started: Time,
@@ -79,6 +81,9 @@ impl Process {
         now: Time,
     ) -> Result<Self> {
         let pipes = [Pipe::new()?, Pipe::new()?];
+        if let Some(warning) = &command.warning {
+            rustix::io::write(&pipes[Stream::Stderr as usize].writer, warning.as_bytes())?;
+        }
         let procs = cgroup.as_ref().map(Cgroup::procs_file).transpose().context("cannot enter its cgroup")?;
         let exec = Exec {
             program: &command.program,
@@ -98,6 +103,7 @@ impl Process {
             assignment: assignment.clone(),
             root,
             ports,
+            output: command.output.clone(),
             strays: Vec::new(),
             started: now,
             has_root: true,
@@ -132,7 +138,9 @@ impl Process {
     /// Whether the pipe should be left to fill, which makes the task wait for its reader as a local command would.
     pub fn must_pause(&self, stream: Stream, now: Time) -> bool {
         let pipe = &self.pipes[stream as usize];
+        // No one reads an attempt that may have a twin until it has won.
         now < self.paced_until
+            && !self.assignment.stage.rules.speculate
             && self.exit.is_none()
             && pipe.log.as_ref().is_some_and(|log| log.is_far_ahead_of(pipe.consumed))
     }

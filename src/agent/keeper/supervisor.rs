@@ -1,7 +1,7 @@
 //! All the attempts of a node: obeys orders, reaps, enforces the lease, and decides when to report.
 
 use std::cell::LazyCell;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -14,6 +14,7 @@ use super::FIRST_PIPE;
 use super::cgroup::Cgroups;
 use super::command::{Command, Defaults, Ports, TaskFault};
 use super::journal::Journal;
+use super::output::{self, Finished, Outputs};
 use super::process::Process;
 use super::progress::ProgressDir;
 use super::sys::{self, Spawner};
@@ -30,6 +31,8 @@ const TICK: Span = Span::from_millis(100);
 const TICKS_PER_SAMPLE: u64 = 10;
 /// A result whose room is in use again is in no hurry, and waits this long for others to share its journey.
 const REPORT_DELAY: Span = Span::from_millis(10);
+/// An answer is lost with its connection, and is of no use after the lease has lapsed.
+const ASK_AGAIN: Span = Span::from_secs(1);
 
 pub struct Supervisor {
     poller: OwnedFd,
@@ -58,7 +61,10 @@ pub struct Supervisor {
     /// The pipes that are not being read, until their reader has caught up.
     paused: Vec<(u64, Stream)>,
     next: NextTasks,
+    outputs: Outputs,
 
+    /// When to ask, or ask again, whether the candidates have won.
+    ask_at: Time,
     report_at: Time,
     /// When some process next needs attention.
     attend_at: Time,
@@ -79,6 +85,7 @@ impl Supervisor {
         let lost = journal.register.inventory().live;
         // Only their roots died with the last keeper, and the server will start them again once it hears.
         tree::kill_marked(&lost.iter().map(|attempt| defaults.marker(*attempt)).collect());
+        journal.output_dirs().for_each(output::remove);
         lost.into_iter().for_each(|attempt| journal.end(Ended::new(attempt, Exit::Lost)));
         Ok(Self {
             poller,
@@ -103,6 +110,8 @@ impl Supervisor {
             ending,
             paused: Vec::new(),
             next,
+            outputs: Outputs::new()?,
+            ask_at: Time::NEVER,
             report_at: Time::NEVER,
             attend_at: Time::NEVER,
             tick_at: Time::default(),
@@ -116,7 +125,12 @@ impl Supervisor {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.processes.is_empty()
+        self.processes.is_empty() && self.outputs.is_empty()
+    }
+
+    /// Readable when [`Supervisor::finish_settled`] is due.
+    pub fn outputs(&self) -> impl AsFd {
+        &self.outputs
     }
 
     /// Ticks also bound how late a lapsed lease is noticed after a suspend, which stops `epoll`'s own clock.
@@ -124,7 +138,8 @@ impl Supervisor {
         if self.is_idle() {
             self.report_at
         } else {
-            self.report_at.min(self.attend_at).min(self.tick_at).min(self.lease.unwrap_or(Time::NEVER))
+            let lease = self.lease.unwrap_or(Time::NEVER);
+            self.report_at.min(self.attend_at).min(self.tick_at).min(self.ask_at).min(lease)
         }
     }
 
@@ -163,6 +178,10 @@ impl Supervisor {
                 self.attend_at = now;
             }
             Order::Stop(id) | Order::Withdraw(id) => self.next.withdraw(id),
+            // Once the lease has lapsed, the cell may have given the task to another attempt since it answered.
+            Order::Publish(id) if self.lease.is_some() => self.outputs.decide(id, Exit::SUCCESS),
+            Order::Publish(_) => {}
+            Order::Discard(id) => self.outputs.decide(id, Exit::Stopped),
             Order::Pace(job) => {
                 let processes =
                     self.processes.values_mut().filter(|process| process.assignment.stage.id.job == job);
@@ -192,14 +211,20 @@ impl Supervisor {
     fn spawn(&mut self, assignment: &Assignment, ports: Vec<u16>, now: Time) -> Result<()> {
         let Assignment { stage, task } = assignment;
         let progress = self.progress.file(task.attempt);
-        let command = Command::new(assignment, &self.machine, &self.defaults, &ports, &progress.path)?;
+        let mut command = Command::new(assignment, &self.machine, &self.defaults, &ports, &progress.path)?;
         let cgroups = self.cgroups.as_ref().filter(|_| stage.memory.0 > 0);
         let cgroup = cgroups
             .map(|cgroups| cgroups.create(task.attempt, stage.memory))
             .transpose()
             .context("cannot make its cgroup")?;
+        if let Some(dir) = &command.output {
+            self.journal.note_output_dir(task.attempt, dir.path());
+            self.journal.write()?;
+        }
+        command.make_output_dir()?;
         let mut process =
-            Process::start(&mut self.spawner, assignment, &command, cgroup, ports, progress, now)?;
+            Process::start(&mut self.spawner, assignment, &command, cgroup, ports, progress, now)
+                .inspect_err(|_| command.output.iter().for_each(|dir| output::remove(&dir.path())))?;
         self.started += 1;
         let watch = |stream| {
             epoll::add(&self.poller, process.reader(stream), token(self.started, stream), EventFlags::IN)
@@ -273,9 +298,24 @@ impl Supervisor {
             let report = process.report(now, &mut self.buffer, &self.log_dir);
             self.by_attempt.remove(&process.assignment.task.attempt);
             self.ports.give_back(&process.ports);
-            self.finish(&process.assignment, report, now);
+            match process.output {
+                Some(dir) => {
+                    self.outputs.add(Finished { assignment: process.assignment, report, dir });
+                    self.ask_at = now;
+                }
+                None => self.finish(&process.assignment, report, now),
+            }
         }
         Ok(())
+    }
+
+    /// Ends the attempts whose output directories are now in place, or gone.
+    pub fn finish_settled(&mut self) {
+        let now = boot_clock();
+        self.enforce_lease(now);
+        for Finished { assignment, report, .. } in self.outputs.take_settled() {
+            self.finish(&assignment, report, now);
+        }
     }
 
     /// A root keeps its orphans while it lives, so a child of the keeper that is no root belongs to an ending task.
@@ -327,6 +367,7 @@ impl Supervisor {
     pub fn stop_everything(&mut self) {
         self.lease = None;
         self.abandon(boot_clock(), |_| true);
+        self.outputs.candidates().into_iter().for_each(|id| self.outputs.decide(id, Exit::Lost));
     }
 
     fn abandon(&mut self, now: Time, must_stop: impl Fn(&Process) -> bool) {
@@ -359,6 +400,11 @@ impl Supervisor {
         if self.report_at <= now {
             self.report_at = Time::NEVER;
             reports.push(ToServer::Ended(self.journal.register.take_unreported()));
+        }
+        if self.ask_at <= now {
+            let candidates = Some(self.outputs.candidates()).filter(|candidates| !candidates.is_empty());
+            self.ask_at = if candidates.is_some() { now + ASK_AGAIN } else { Time::NEVER };
+            reports.extend(candidates.map(ToServer::Candidates));
         }
         Ok(reports)
     }

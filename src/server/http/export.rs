@@ -8,7 +8,7 @@ use axum::extract::State;
 use axum::response::IntoResponse;
 use ohm_bench::trace::history::{Record, VERSION};
 use ohm_cellstate::limits::MAX_SPAN;
-use ohm_cellstate::{Job, JobId, Name, Outcome, Span, TaskId, Time};
+use ohm_cellstate::{Fate, Job, JobId, Name, Span, TaskId, Time};
 use rustc_hash::FxHashMap;
 use tokio::sync::mpsc;
 
@@ -77,7 +77,7 @@ impl Partial {
         let (state, stages) = (durable.state, job.stage_ids());
         let live = stages
             .flat_map(|stage| state.attempts_of(stage))
-            .filter(|attempt| !attempt.is_queued && attempt.counts());
+            .filter(|attempt| !attempt.is_queued && state.leads(attempt));
         let running = live.map(|attempt| {
             let node = state.room().node(attempt.charge.node).spec.name.clone();
             Run { task: attempt.task, node, started: attempt.since, ended: durable.now }
@@ -149,8 +149,7 @@ impl Export {
     fn read_attempts(&mut self, mut partial: Partial, durable: &Durable<'_>) -> Result<usize> {
         let page = durable.store.attempts_after(partial.job.id, &mut partial.cursor, ROWS_PER_READ)?;
         let (rows, as_of) = (page.len(), partial.as_of);
-        for past in page.into_iter().filter(|past| past.outcome != Outcome::Superseded && past.ended <= as_of)
-        {
+        for past in page.into_iter().filter(|past| past.fate != Fate::Undecided && past.ended <= as_of) {
             // The agent's own measure leaves out the trips to and from the server.
             let measured = Some(past.report.usage.run_time).filter(|time| *time > Span::ZERO);
             let started = measured.map_or(past.started, |time| past.ended - time);

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
@@ -19,6 +20,8 @@ use crate::server::{App, forecasts, views, why};
 use crate::store::JobFilter;
 
 const LONGEST_WAIT: Span = Span::from_secs(300);
+/// A beaten attempt usually stops at once, so a waiter gives it this long to leave nothing behind.
+const AWAIT_LOSERS: Duration = Duration::from_millis(250);
 const DEFAULT_LISTED: usize = 100;
 const MOST_LISTED: usize = 10_000;
 
@@ -36,23 +39,29 @@ pub async fn status(
     InPath(mut target): InPath<String>,
     InQuery(query): InQuery<StatusQuery>,
 ) -> Result<Json<JobView>, Problem> {
-    let deadline = Instant::now() + query.wait.unwrap_or_default().min(LONGEST_WAIT).into();
+    let mut deadline = Instant::now() + query.wait.unwrap_or_default().min(LONGEST_WAIT).into();
     loop {
         let (owner, may_wait) =
             (app.owner.clone(), Instant::now() < deadline && !app.stopping.is_cancelled());
         let look = move |durable: &mut Durable<'_>| {
             let found = targets::find(&target, &owner, durable.state, durable.store)?;
             let (state, tasks) = views::progress(durable.state, &found);
-            Ok(match !may_wait || state.is_final() || query.until == Until::Placed && tasks.pending == 0 {
+            let has_losers = state.is_final() && found.target.is_whole_job() && found.finished.is_none();
+            let is_there =
+                state.is_final() && !has_losers || query.until == Until::Placed && tasks.pending == 0;
+            Ok(match !may_wait || is_there {
                 true => Ok(views::job_view(durable, &found)?),
                 // By its id from now on, since `last` may come to mean another job.
-                false => Err((found.name(), durable.watch(found.job.id))),
+                false => Err((found.name(), has_losers, durable.watch(found.job.id))),
             })
         };
         match app.recorder.read(look).await? {
             Ok(view) => return Ok(Json(view)),
-            Err((name, changed)) => {
+            Err((name, has_losers, changed)) => {
                 target = name;
+                if has_losers {
+                    deadline = deadline.min(Instant::now() + AWAIT_LOSERS);
+                }
                 _ = app.stopping.run_until_cancelled(tokio::time::timeout_at(deadline, changed)).await;
             }
         }

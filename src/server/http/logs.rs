@@ -9,7 +9,7 @@ use anyhow::Result;
 use axum::extract::State;
 use axum::response::IntoResponse;
 use base64::Engine;
-use ohm_cellstate::{AttemptId, Job, Name, Outcome, Target, TaskId, require};
+use ohm_cellstate::{AttemptId, Fate, Job, Name, Outcome, Target, TaskId, require};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
@@ -97,6 +97,8 @@ struct Source {
     /// How much it wrote, once it has ended.
     size: Option<u64>,
     stands_for_task: bool,
+    /// Its end was that of its task too.
+    has_decided: bool,
     /// It was lost with its node, so its output is a bonus if that has come back.
     is_lost: bool,
 }
@@ -134,11 +136,15 @@ impl Reader {
                 .map(|source| source.task)
                 .collect();
             survey.sources.retain(|source| {
-                source.size.is_none() || source.stands_for_task && !is_live.contains(&source.task)
+                source.stands_for_task && (source.size.is_none() || !is_live.contains(&source.task))
             });
         }
         survey.sources.sort_by_key(|source| (source.task, source.attempt));
         loop {
+            // What has been shown cannot be taken back, so an attempt that may yet lose is not shown.
+            if query.winners || query.follow && !query.all {
+                survey.sources.retain(|source| source.has_decided || !self.speculates(source.task));
+            }
             let (began, offsets) = (Instant::now(), self.offsets.clone());
             for sources in survey
                 .sources
@@ -169,6 +175,10 @@ impl Reader {
         }
     }
 
+    fn speculates(&self, task: TaskId) -> bool {
+        self.job.stages.get(task.stage.index()).is_some_and(|stage| stage.spec.rules.speculate)
+    }
+
     async fn survey(&mut self) -> Result<Survey> {
         let (target, mut sources) = (self.target, Vec::new());
         loop {
@@ -185,6 +195,7 @@ impl Reader {
                         node: past.node,
                         size,
                         stands_for_task,
+                        has_decided: matches!(past.fate, Fate::Succeeded | Fate::Failed | Fate::Cancelled),
                         is_lost: past.outcome == Outcome::Lost,
                     });
                 }
@@ -202,7 +213,8 @@ impl Reader {
                                     number: live.number,
                                     node,
                                     size: None,
-                                    stands_for_task: true,
+                                    stands_for_task: state.leads(live),
+                                    has_decided: false,
                                     is_lost: false,
                                 }
                             },
