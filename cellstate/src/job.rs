@@ -426,6 +426,11 @@ impl Job {
         self.stages.iter().any(|stage| stage.spec.rules.speculate)
     }
 
+    /// Every task has succeeded, so only a beaten attempt can keep it in the cell.
+    pub(crate) fn has_only_losers_left(&self) -> bool {
+        self.speculates() && self.final_state() == WorkState::Succeeded
+    }
+
     /// Whether it has had a stage that could start, and so counts against `max_running_jobs`.
     pub fn is_under_way(&self) -> bool {
         self.stages.iter().any(|stage| stage.opened.is_some())

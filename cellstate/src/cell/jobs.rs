@@ -192,11 +192,12 @@ impl Cell {
     /// Applies the results of a job's parents that finished before it was added.
     pub(super) fn consult_parents(&mut self, id: JobId, archive: &Archive) {
         for parent in self.job(id).awaited.clone() {
-            if self.state.job(parent).is_some() {
+            let unfinished = self.state.job(parent);
+            if unfinished.is_some_and(|parent| !parent.has_only_losers_left()) {
                 continue;
             }
             self.dependents.remove(&parent);
-            if has_succeeded(archive, parent) {
+            if unfinished.is_some() || has_succeeded(archive, parent) {
                 self.emit(Change::ParentSucceeded { job: id, parent });
             } else {
                 self.abort_unplaced(id, Abort::ParentJob(parent));

@@ -18,7 +18,7 @@ impl Cell {
                 let job = self.job(id);
                 if self.is_finished(job) {
                     affected.extend(self.finish(id));
-                } else if job.speculates() && job.final_state() == WorkState::Succeeded {
+                } else if job.has_only_losers_left() {
                     // A loser on a node that is out of touch takes a whole lease to stop.
                     affected.extend(self.tell_dependents(id, true));
                 }

@@ -52,6 +52,18 @@ fn a_task_runs_again_if_its_winner_is_lost() {
 }
 
 #[test]
+fn no_later_job_waits_for_a_loser() {
+    let (mut f, job, [original, copy]) = twins();
+    let early = f.submit(&format!("after = [{job}]"));
+    f.end(copy, Exit::SUCCESS);
+    let late = f.submit(&format!("after = [{job}]"));
+    [early, late].iter().for_each(|later| f.place(*later, &[1]));
+    assert_eq!(f.final_state(job), None);
+    f.end(original, Exit::Stopped);
+    assert_eq!(f.final_state(job), Some(WorkState::Succeeded));
+}
+
+#[test]
 fn no_number_is_used_twice() {
     for exit in [Exit::Code(1), Exit::Lost, Exit::Returned] {
         for first in [0, 1] {
