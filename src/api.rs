@@ -206,6 +206,9 @@ pub struct Why {
     pub target: String,
     pub state: WorkState,
     pub reasons: Vec<WhyEntry>,
+    /// The first of those that have no backup.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stragglers: Vec<StragglerView>,
     #[serde(flatten)]
     pub backups: Backups,
     /// For its next tasks, if it was asked for and could be made.
@@ -229,6 +232,16 @@ pub enum Forecast {
     Never {
         cause: Option<String>,
     },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct StragglerView {
+    pub task: String,
+    pub node: Name,
+    pub symptom: Symptom,
+    pub reason: String,
+    /// Why it has no backup.
+    pub restraint: String,
 }
 
 /// For each job of a submission, in order.

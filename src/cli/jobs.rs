@@ -12,7 +12,9 @@ use reqwest::Method;
 use super::client::{Client, LONG_POLL};
 use super::output::{Output, between, counted, note, or_dash, plain, seconds, table};
 use super::{FAILED, forecast};
-use crate::api::{AttemptView, BackupView, Backups, JobView, Scale, StageView, Submitted, Why, WhyEntry};
+use crate::api::{
+    AttemptView, BackupView, Backups, JobView, Scale, StageView, StragglerView, Submitted, Why, WhyEntry,
+};
 
 /// Most tasks stop at once, so `cancel` waits this long to be able to say that they have.
 const CANCEL_PATIENCE: Duration = Duration::from_secs(2);
@@ -84,9 +86,13 @@ pub async fn why(client: &Client, target: &str, output: Output) -> Result<()> {
     output.print(&client.json(request).await?, |why: &Why| match &why.reasons[..] {
         [] => format!("{} is {}, and has no tasks", why.target, why.state),
         reasons => {
+            let stragglers = why.stragglers.iter().map(explain_straggler);
             let backups = why.backups.backups.iter().map(explain_backup).chain(unlisted(&why.backups));
             let forecast = why.forecast.as_ref().map(forecast::describe);
-            Vec::from_iter(reasons.iter().map(explain).chain(backups).chain(forecast).map(plain)).join("\n")
+            Vec::from_iter(
+                reasons.iter().map(explain).chain(stragglers).chain(backups).chain(forecast).map(plain),
+            )
+            .join("\n")
         }
     })
 }
@@ -142,6 +148,10 @@ pub async fn scale(client: &Client, target: &str, count: u32, output: Output) ->
 pub fn explain(entry: &WhyEntry) -> String {
     let others = if entry.tasks > 1 { format!(" (and {} more)", entry.tasks - 1) } else { String::new() };
     format!("task {}{others} {}: {}", entry.task, entry.state, entry.detail)
+}
+
+fn explain_straggler(StragglerView { task, node, reason, restraint, .. }: &StragglerView) -> String {
+    format!("task {task} straggles on {node}: {reason}. It has no backup: {restraint}")
 }
 
 fn explain_backup(backup: &BackupView) -> String {

@@ -1,17 +1,23 @@
 //! What users are shown of backups: the record of each, and the metrics.
 
 use anyhow::Result;
-use ohm_cellstate::{Attempt, Change, Ending, Fate, Grounds, Misconduct, Outcome, Span, State, Symptom};
+use ohm_cellstate::{
+    Attempt, Change, Ending, Fate, Grounds, Misconduct, Outcome, Span, State, Symptom, Target,
+};
+use ohm_schedulers::speculation::Straggler;
 use prometheus::{Counter, IntCounterVec, Opts, Registry};
 use strum::{VariantArray, VariantNames};
+use tokio::sync::oneshot;
 
+use super::App;
 use super::metrics::register;
 use super::recorder::Durable;
 use super::targets::{Found, task_name};
-use crate::api::{BackupState, BackupView, Backups, timestamp};
+use crate::api::{BackupState, BackupView, Backups, StragglerView, timestamp};
 use crate::store::Backup;
 
 const BACKUPS_SHOWN: usize = 100;
+const STRAGGLERS_SHOWN: usize = 20;
 
 pub fn record(state: &State, original: &Attempt, backup: &Attempt, grounds: Option<Grounds>) -> Backup {
     let node = |attempt: &Attempt| state.room().node(attempt.charge.node).spec.name.clone();
@@ -50,6 +56,27 @@ pub fn view(durable: &Durable<'_>, found: &Found<'_>) -> Result<Backups> {
         backups: durable.store.backups_of(found.target, BACKUPS_SHOWN)?.into_iter().map(view).collect(),
         backup_count: durable.store.count_backups(found.target)?,
     })
+}
+
+/// Asks the speculation scheduler for the target's stragglers that have no backup.
+pub async fn stragglers(app: &App, target: Target) -> Option<Vec<StragglerView>> {
+    let (sender, receiver) = oneshot::channel();
+    app.schedulers.stragglers(target.job, |stragglers| _ = sender.send(stragglers));
+    let stragglers = receiver.await.ok()?.into_iter().filter(move |straggler| target.covers(straggler.task));
+    let describe = move |durable: &mut Durable<'_>| {
+        let (job, room) = (durable.state.job(target.job), durable.state.room());
+        let view = |Straggler { task, node, grounds, restraint }| {
+            Some(StragglerView {
+                task: task_name(job?, task),
+                node: room.node(node).spec.name.clone(),
+                symptom: grounds.symptom,
+                reason: grounds.to_string(),
+                restraint: restraint.to_string(),
+            })
+        };
+        Ok(stragglers.filter_map(view).take(STRAGGLERS_SHOWN).collect())
+    };
+    app.recorder.read(describe).await.ok()
 }
 
 fn ended_as(outcome: Outcome) -> BackupState {

@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use ohm_cellstate::{Name, RefusalKind, Span, Time, Verdict};
-use ohm_schedulers::pool::RoundReport;
+use ohm_cellstate::{Name, Receipt, RefusalKind, Span, State, Time, Verdict};
 
 use crate::api::ConflictView;
 
@@ -27,20 +26,19 @@ pub struct Conflicts {
 }
 
 impl Conflicts {
-    pub fn record(&mut self, round: &RoundReport<'_>) {
-        let (now, layout) = (round.state.time(), round.state.layout());
+    pub fn record(&mut self, loser: &Name, state: &State, receipt: &Receipt) {
+        let (now, layout) = (state.time(), state.layout());
         if self.buckets.back().is_none_or(|(ends, _)| *ends <= now) {
             self.buckets.retain(|(ends, _)| now - *ends < KEPT);
             self.buckets.push_back((now + BUCKET, BTreeMap::new()));
         }
         let Some((_, bucket)) = self.buckets.back_mut() else { return };
-        for loss in round.receipt.verdicts.iter().flat_map(Verdict::lost_races) {
+        for loss in receipt.verdicts.iter().flat_map(Verdict::lost_races) {
             let winner = loss.winner().map(|winner| layout.scheduler_name(winner).clone());
-            let count =
-                bucket.entry((round.seating.spec.name.clone(), winner, (&loss.refusal).into())).or_default();
+            let count = bucket.entry((loser.clone(), winner, (&loss.refusal).into())).or_default();
             count.claims += 1;
             count.rescued += u64::from(loss.used_fallback);
-            let node = &round.state.room().node(loss.claim.node).spec.name;
+            let node = &state.room().node(loss.claim.node).spec.name;
             if count.nodes.len() < NODES_KEPT || count.nodes.contains_key(node) {
                 *count.nodes.entry(node.clone()).or_default() += 1;
             }

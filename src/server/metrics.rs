@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::Result;
 use arc_swap::ArcSwap;
 use ohm_cellstate::{
-    Change, Name, NodeState, Outcome, RefusalKind, SchedulerId, Span, Start, State, TransactionResult,
-    WorkState,
+    Change, Name, NodeState, Outcome, Proposal, Receipt, RefusalKind, SchedulerId, Seat, Span, Start, State,
+    TransactionResult, WorkState,
 };
-use ohm_schedulers::pool::RoundReport;
+use ohm_schedulers::pool::{PassReport, RoundReport};
 use ohm_schedulers::{Incidents, Seating};
 use parking_lot::Mutex;
 use prometheus::core::Collector;
@@ -29,6 +29,8 @@ use crate::api::SchedulerView;
 pub struct Metrics {
     registry: Registry,
     schedulers: ArcSwap<Vec<(Seating, Arc<PerScheduler>)>>,
+    /// It has no seating, and outlasts every reload.
+    speculation: PerScheduler,
     families: Families,
     lost_claims: IntCounterVec,
     attempts_ended: IntCounterVec,
@@ -47,7 +49,26 @@ struct Families {
     waits: HistogramVec,
 }
 
+impl Families {
+    fn open_series(&self, name: &str) -> PerScheduler {
+        let Self { placements, transactions, incidents, busy, waits } = self;
+        let result = |result| transactions.with_label_values(&[name, <&str>::from(result)]);
+        PerScheduler {
+            name: name.into(),
+            started: jiff::Timestamp::now(),
+            placements: placements.with_label_values(&[name]),
+            transactions: TransactionResult::VARIANTS.iter().map(result).collect(),
+            incidents: INCIDENTS.map(|kind| incidents.with_label_values(&[name, kind])),
+            think: Mutex::default(),
+            busy: busy.with_label_values(&[name]),
+            waits: waits.with_label_values(&[name]),
+            longest_wait: Mutex::default(),
+        }
+    }
+}
+
 struct PerScheduler {
+    name: Name,
     started: jiff::Timestamp,
     placements: IntCounter,
     /// In the order of [`TransactionResult`].
@@ -60,6 +81,37 @@ struct PerScheduler {
     think: Mutex<ThinkMeter>,
 }
 
+impl PerScheduler {
+    fn count_effort(&self, incidents: Incidents, busy: Span) {
+        let Incidents { panics, disagreements, swept, resyncs, budgets_spent } = incidents;
+        self.incidents
+            .iter()
+            .zip([panics, disagreements, swept, resyncs, budgets_spent])
+            .for_each(|(counter, count)| counter.inc_by(count));
+        self.busy.inc_by(busy.as_secs_f64());
+    }
+
+    fn view(&self, policy: String, threads: u16, queues: Vec<Name>) -> SchedulerView {
+        let count = |result: TransactionResult| self.transactions[result as usize].get();
+        SchedulerView {
+            name: self.name.clone(),
+            policy,
+            threads,
+            queues,
+            started: self.started,
+            placements: self.placements.get(),
+            transactions: self.transactions.iter().map(IntCounter::get).sum(),
+            conflicts: count(TransactionResult::Conflict),
+            fallbacks: count(TransactionResult::Fallback),
+            refusals: count(TransactionResult::Refused),
+            total_wait_s: self.waits.get_sample_sum(),
+            longest_wait_s: (self.waits.get_sample_count() > 0)
+                .then(|| self.longest_wait.lock().as_secs_f64()),
+            busy_s: self.busy.get(),
+        }
+    }
+}
+
 const INCIDENTS: [&str; 5] = ["panic", "disagreement", "missed_wakeup", "resync", "budget_spent"];
 
 /// What a transaction on the database adds to the counters, once it is committed.
@@ -68,6 +120,7 @@ pub struct Tally {
     waits: FxHashMap<SchedulerId, Vec<Span>>,
     outcomes: [u64; Outcome::VARIANTS.len()],
     jobs: [u64; WorkState::VARIANTS.len()],
+    backups: u64,
     events: Vec<Event>,
 }
 
@@ -75,7 +128,8 @@ impl Tally {
     pub fn note(&mut self, change: &Change, before: &State) {
         Event::note(change, before, &mut self.events);
         match change {
-            Change::Placed(placement) | Change::Promoted(placement) if placement.start != Start::Queued => {
+            Change::Twinned { .. } => self.backups += 1,
+            Change::Placed(placement) | Change::Promoted(placement) if placement.start == Start::Now => {
                 let ready = before
                     .stage(placement.task.stage_id())
                     .map(|stage| stage.ready_since(placement.task.index));
@@ -137,9 +191,11 @@ impl Metrics {
         )?;
         let syncs = HistogramOpts::new("ohm_sync_seconds", "How long each group commit took.");
 
+        let families = Families { placements, transactions, incidents, busy, waits };
         let metrics = Self {
             schedulers: ArcSwap::default(),
-            families: Families { placements, transactions, incidents, busy, waits },
+            speculation: families.open_series(Seat::SPECULATION),
+            families,
             lost_claims: counter(
                 "ohm_lost_claims_total",
                 "Claims that missed their first choice, by reason.",
@@ -179,7 +235,10 @@ impl Metrics {
             let kept = old.iter().find(|(old, _)| old.spec.name == seating.spec.name);
             (
                 seating.clone(),
-                kept.map_or_else(|| Arc::new(self.open_series(&seating.spec.name)), |(_, kept)| kept.clone()),
+                kept.map_or_else(
+                    || Arc::new(self.families.open_series(&seating.spec.name)),
+                    |(_, kept)| kept.clone(),
+                ),
             )
         };
         self.schedulers
@@ -189,21 +248,6 @@ impl Metrics {
             .map(|(old, _)| &old.spec.name)
             .filter(|name| seatings.iter().all(|new| new.spec.name != **name));
         gone.for_each(|name| self.close_series(name));
-    }
-
-    fn open_series(&self, name: &str) -> PerScheduler {
-        let Families { placements, transactions, incidents, busy, waits } = &self.families;
-        let result = |result| transactions.with_label_values(&[name, <&str>::from(result)]);
-        PerScheduler {
-            started: jiff::Timestamp::now(),
-            placements: placements.with_label_values(&[name]),
-            transactions: TransactionResult::VARIANTS.iter().map(result).collect(),
-            incidents: INCIDENTS.map(|kind| incidents.with_label_values(&[name, kind])),
-            think: Mutex::default(),
-            busy: busy.with_label_values(&[name]),
-            waits: waits.with_label_values(&[name]),
-            longest_wait: Mutex::default(),
-        }
     }
 
     fn close_series(&self, name: &str) {
@@ -230,25 +274,28 @@ impl Metrics {
 
     pub fn count_round(&self, round: &RoundReport<'_>) {
         let Some(scheduler) = self.scheduler(round.seating.id.scheduler) else { return };
-        let Incidents { panics, disagreements, swept, resyncs, budgets_spent } = round.incidents;
-        scheduler
-            .incidents
-            .iter()
-            .zip([panics, disagreements, swept, resyncs, budgets_spent])
-            .for_each(|(counter, count)| counter.inc_by(count));
-        scheduler.busy.inc_by(round.busy.as_secs_f64());
+        scheduler.count_effort(round.incidents, round.busy);
         scheduler.think.lock().record(round);
-        let verdicts = round.proposal.transactions.iter().zip(&round.receipt.verdicts);
+        self.count_commit(&scheduler, round.state, round.proposal, round.receipt);
+    }
+
+    pub fn count_pass(&self, pass: &PassReport<'_>) {
+        self.speculation.count_effort(pass.incidents, pass.busy);
+        self.count_commit(&self.speculation, pass.state, &pass.oversight.proposal, pass.receipt);
+    }
+
+    fn count_commit(&self, scheduler: &PerScheduler, state: &State, proposal: &Proposal, receipt: &Receipt) {
+        let verdicts = proposal.transactions.iter().zip(&receipt.verdicts);
         for (_, verdict) in verdicts.filter(|(transaction, _)| !transaction.claims.is_empty()) {
             scheduler.transactions[verdict.result as usize].inc();
             for loss in &verdict.losses {
                 self.lost_claims
-                    .with_label_values(&[&*round.seating.spec.name, RefusalKind::from(&loss.refusal).into()])
+                    .with_label_values(&[&*scheduler.name, RefusalKind::from(&loss.refusal).into()])
                     .inc();
             }
         }
-        if round.receipt.verdicts.iter().any(|verdict| !verdict.losses.is_empty()) {
-            self.conflicts.lock().record(round);
+        if receipt.verdicts.iter().any(|verdict| !verdict.losses.is_empty()) {
+            self.conflicts.lock().record(&scheduler.name, state, receipt);
         }
     }
 
@@ -258,6 +305,7 @@ impl Metrics {
 
     pub fn count_durable(&self, tally: &mut Tally) {
         tally.events.drain(..).for_each(|event| self.backups.count(event));
+        self.speculation.placements.inc_by(std::mem::take(&mut tally.backups));
         for (id, waits) in tally.waits.iter_mut().filter(|(_, waits)| !waits.is_empty()) {
             if let Some(scheduler) = self.scheduler(*id) {
                 let (histogram, mut longest) = (scheduler.waits.local(), scheduler.longest_wait.lock());
@@ -292,31 +340,13 @@ impl Metrics {
     }
 
     pub fn scheduler_views(&self) -> Vec<SchedulerView> {
-        let view = |(seating, scheduler): &(Seating, Arc<PerScheduler>)| {
-            let (spec, count) =
-                (&seating.spec, |result: TransactionResult| scheduler.transactions[result as usize].get());
-            SchedulerView {
-                name: spec.name.clone(),
-                policy: spec.policy.to_string(),
-                threads: spec.threads,
-                queues: spec
-                    .queues
-                    .iter()
-                    .map(|queue| if queue.is_empty() { "*".into() } else { queue.clone() })
-                    .collect(),
-                started: scheduler.started,
-                placements: scheduler.placements.get(),
-                transactions: scheduler.transactions.iter().map(IntCounter::get).sum(),
-                conflicts: count(TransactionResult::Conflict),
-                fallbacks: count(TransactionResult::Fallback),
-                refusals: count(TransactionResult::Refused),
-                total_wait_s: scheduler.waits.get_sample_sum(),
-                longest_wait_s: (scheduler.placements.get() > 0)
-                    .then(|| scheduler.longest_wait.lock().as_secs_f64()),
-                busy_s: scheduler.busy.get(),
-            }
+        let view = |(Seating { spec, .. }, scheduler): &(Seating, Arc<PerScheduler>)| {
+            let queues =
+                spec.queues.iter().map(|queue| if queue.is_empty() { "*".into() } else { queue.clone() });
+            scheduler.view(spec.policy.to_string(), spec.threads, queues.collect())
         };
-        self.schedulers.load().iter().map(view).collect()
+        let speculation = self.speculation.view(Seat::SPECULATION.into(), 1, Vec::new());
+        self.schedulers.load().iter().map(view).chain([speculation]).collect()
     }
 
     pub fn render(&self, overview: &Overview) -> Result<String> {

@@ -11,7 +11,7 @@ use anyhow::{Result, anyhow};
 use arc_swap::ArcSwap;
 use crossbeam::channel::{self, Receiver, Select, Sender};
 use ohm_cellstate::{Batch, Cell, Change, Ending, Exit, JobId, Outcome, Span, State, Time};
-use ohm_schedulers::pool::{Observer, RoundReport, SharedCell};
+use ohm_schedulers::pool::{Observer, PassReport, RoundReport, SharedCell};
 use parking_lot::{Condvar, Mutex};
 use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
@@ -61,6 +61,10 @@ impl Observer for Journal {
 
     fn round_ended(&self, round: &RoundReport<'_>) {
         self.metrics.count_round(round);
+    }
+
+    fn pass_ended(&self, pass: &PassReport<'_>) {
+        self.metrics.count_pass(pass);
     }
 }
 

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use arc_swap::ArcSwap;
-use ohm_cellstate::{SchedulerId, Signal, StageId};
+use ohm_cellstate::{JobId, SchedulerId, Signal, StageId};
 use ohm_schedulers::pool::{Overseer, Pool, SharedCell};
+use ohm_schedulers::speculation::Straggler;
 use ohm_schedulers::{Explanation, Lineup, Seating};
 use parking_lot::Mutex;
 
@@ -54,6 +55,13 @@ impl Schedulers {
     pub fn hear(&self, signals: Vec<Signal>) {
         if let Some((_, overseer)) = &*self.pool.lock() {
             overseer.hear(signals);
+        }
+    }
+
+    /// During a replacement there is no answer.
+    pub fn stragglers(&self, job: JobId, answer: impl FnOnce(Vec<Straggler>) + Send + 'static) {
+        if let Some((_, overseer)) = &*self.pool.lock() {
+            overseer.stragglers(job, answer);
         }
     }
 

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use ohm_cellstate::{
-    Abort, Attempt, Exit, Fate, Gate, Job, Presence, SchedulerId, Stage, StageId, TaskId, TaskIndex,
+    Abort, Attempt, Exit, Fate, Gate, Job, Presence, SchedulerId, Stage, StageId, Target, TaskId, TaskIndex,
     TaskPhase, TaskSet, WorkState,
 };
 use ohm_schedulers::{Explanation, Reason, explain_unplaceable};
@@ -27,6 +27,8 @@ const KINDS_OF_FAILURE_SHOWN: usize = 10;
 pub struct Draft {
     why: Why,
     questions: Vec<(usize, SchedulerId, StageId)>,
+    /// The target, if it has running tasks that could get a backup.
+    may_straggle: Option<Target>,
 }
 
 impl Draft {
@@ -47,21 +49,27 @@ impl Draft {
                 Err(_) => entry.detail = "its scheduler does not answer".into(),
             }
         }
+        if let Some(target) = self.may_straggle {
+            let answer = tokio::time::timeout_at(deadline, backups::stragglers(app, target)).await;
+            self.why.stragglers = answer.ok().flatten().unwrap_or_default();
+        }
         self.why
     }
 }
 
 pub fn draft(durable: &Durable<'_>, found: &Found<'_>) -> Result<Draft, Problem> {
-    let (state, _) = views::progress(durable.state, found);
+    let (state, tasks) = views::progress(durable.state, found);
+    let may_straggle = (tasks.running > 0 && found.job.speculates()).then_some(found.target);
     let why = Why {
         id: found.job.id,
         target: found.name(),
         state,
         reasons: Vec::new(),
+        stragglers: Vec::new(),
         backups: backups::view(durable, found)?,
         forecast: None,
     };
-    let mut drafter = Drafter { durable, found, draft: Draft { why, questions: Vec::new() } };
+    let mut drafter = Drafter { durable, found, draft: Draft { why, questions: Vec::new(), may_straggle } };
     for id in found.target.stages(&found.job) {
         let stage = found.job.stage(id.stage);
         drafter.aborted(id, stage)?;

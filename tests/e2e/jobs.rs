@@ -241,7 +241,7 @@ fn jobs_are_listed_and_filtered() {
     });
     assert_eq!(
         Vec::from_iter(c.json("schedulers").as_array().unwrap().iter().map(|row| row["placements"].clone())),
-        [1, 2, 0, 0, 0, 0]
+        [1, 2, 0, 0, 0, 0, 0]
     );
 }
 

@@ -56,7 +56,7 @@ fn a_reload_changes_limits_policies_and_threads_under_running_work() {
     let schedulers = c.json("schedulers");
     assert_eq!(
         json!(["name", "threads", "placements"].map(|key| column(&schedulers, key))),
-        json!([["new"], [3], [4]])
+        json!([["new", "speculation"], [3, 1], [4, 0]])
     );
     assert!(!c.metrics().contains("\"old\"") && c.ok(&format!("why {job}")).contains("is limited to 5 cpu"));
 
