@@ -1,6 +1,7 @@
 //! `ohm run` where no server has been set up.
 
 use std::fs;
+use std::path::PathBuf;
 use std::process::Stdio;
 
 use rustix::process::Signal;
@@ -15,7 +16,8 @@ fn every_example_runs() {
             .unwrap()
             .map(|file| file.unwrap().path())
     };
-    for file in files("examples").chain(files("examples/scenarios")).filter(|file| file.is_file()) {
+    let is_document = |file: &PathBuf| file.extension().is_some_and(|extension| extension != "sh");
+    for file in files("examples").chain(files("examples/scenarios")).filter(is_document) {
         c.ok(&format!("check {}", file.display()));
     }
     let ran = c.run(concat!("run ", env!("CARGO_MANIFEST_DIR"), "/examples/mix.toml"));

@@ -15,5 +15,6 @@ mod processes;
 mod real_data;
 mod signals;
 mod sim;
+mod speculation;
 mod teams;
 mod yarn;

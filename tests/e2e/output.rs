@@ -108,3 +108,22 @@ fn the_next_keeper_removes_what_a_dead_one_left() {
     assert!(second.len() == 1 && second != first, "{second:?}");
     c.ok(&format!("cancel {job}"));
 }
+
+#[test]
+fn a_success_that_the_cell_has_given_up_does_not_displace_the_next() {
+    let (c, n1) = Cluster::with_node("lost_after = '1s'\nkill_grace = '100ms'", "--cpu 1");
+    let job = c.submit(
+        "--output out -- sh: echo $OHM_NODE > $OHM_OUTPUT_DIR/by; echo $$ >> pids; until [ -e go ]; do sleep 0.02; done",
+    );
+    c.pids("pids", 1);
+    n1.signal(Signal::STOP);
+    c.write("go", "");
+    let _n2 = c.agent("--name n2 --cpu 1");
+    c.ok(&format!("wait {job}"));
+    assert_eq!(c.list("out"), ["0"], "the winner has removed what the lost node left");
+
+    n1.signal(Signal::CONT);
+    c.await_node("n1", "ready");
+    c.ok("run --selector node=n1 --output later -- true");
+    assert_eq!((c.list("out"), c.read("out/0/by")), (vec!["0".into()], "n2\n".into()));
+}
