@@ -92,20 +92,33 @@ fn a_silent_task_is_judged_by_its_siblings() {
 #[test]
 fn no_one_waits_for_a_loser_whose_agent_is_frozen() {
     let (c, [_well, sick]) = cell("lost_after = '10m'", "sick");
-    let mut run = c.background(&format!("run {}", race().replace("= well1", "!= sick1")));
+    let mut run = c.background(&format!("run {}", race().replace("-e go", "-e go-$OHM_NODE")));
     let loser = c.pids("pids-sick", 1)[0];
+    c.pids("pids-well", 4);
     sick.signal(Signal::STOP);
+    c.write("go-well", "");
     assert_eq!(run.exit_status(), Some(0));
     c.ok("wait 1");
     c.ok("run --after 1 --selector node=well -- true");
     assert!(is_alive(loser));
 
     // It succeeds, too late.
-    c.write("go", "");
+    c.write("go-sick", "");
     eventually("the loser exits", || !is_alive(loser));
     sick.signal(Signal::CONT);
     eventually("the job leaves the cell", || c.json("status 1")["finished"].is_string());
     assert_eq!(winners(&c, &c.read("out")), ["well"; 4]);
+}
+
+#[test]
+fn a_task_on_a_node_that_is_out_of_touch_does_not_wait_for_the_lease() {
+    let (c, [_well, sick]) = cell("lost_after = '10m'", "sick");
+    c.submit(&format!("{JOB} {SIGN}; [ $OHM_NODE = well ] || exec sleep 600"));
+    c.pids("pids-sick", 1);
+    drop(sick);
+    c.ok("wait 1");
+    assert_eq!(winners(&c, &c.ok("logs 1")), ["well"; 4]);
+    assert_eq!(backups(&c)[0]["state"], "won");
 }
 
 #[test]
