@@ -19,6 +19,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::Serialize;
 
+use crate::probe::{STALLED_AFTER, Waits, probe};
 use crate::work::one_cpu;
 
 const PLANNER: &str = "flow";
@@ -32,7 +33,6 @@ const HOT_NODES: usize = 5;
 const LOADS: [usize; 2] = [90, 110];
 const QUIET_PROBES: usize = 2000;
 const WARM_ROUNDS: usize = 20;
-const STALLED_AFTER: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Measured {
@@ -48,24 +48,6 @@ pub struct Measured {
     pub placing: Waits,
     /// Of the planner, with more tasks than slots, from when 1% have ended and as many arrived until it has no more to do.
     pub warm: Waits,
-}
-
-#[derive(Clone, Copy, Debug, Serialize)]
-pub struct Waits {
-    pub count: usize,
-    pub median_s: f64,
-    pub p99_s: f64,
-    pub longest_s: f64,
-}
-
-impl Waits {
-    fn of(waits: impl IntoIterator<Item = Duration>) -> Self {
-        let waits = waits.into_iter().sorted().collect_vec();
-        let at = |percent: usize| {
-            waits.get(waits.len().saturating_sub(1) * percent / 100).map_or(0.0, Duration::as_secs_f64)
-        };
-        Self { count: waits.len(), median_s: at(50), p99_s: at(99), longest_s: at(100) }
-    }
 }
 
 struct Watcher {
@@ -143,12 +125,7 @@ impl Race {
             if !goes_on(waits.len()) {
                 break;
             }
-            let began = Instant::now();
-            self.change(Vec::new(), vec![JobSpec::new(queue.clone(), StageSpec::new(1, one_cpu()))])?;
-            let (attempt, placed) =
-                self.probes.recv_timeout(STALLED_AFTER).context("a probe was not placed")?;
-            waits.push(placed - began);
-            self.shared.edit(|cell| cell.end(attempt, Exit::SUCCESS.into()));
+            waits.push(probe(&self.shared, queue, &self.probes)?);
         }
         Ok(Waits::of(waits))
     }

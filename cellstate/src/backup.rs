@@ -93,7 +93,7 @@ impl fmt::Display for Grounds {
 pub struct Oversight {
     /// A transaction for each backup.
     pub proposal: Proposal,
-    /// Backups to stop, because work waits for their room or they can no longer win.
+    /// Attempts to stop while their twins run on, because work waits for room or they can no longer win.
     pub recalled: Vec<AttemptId>,
     /// Nodes to set aside, each with its speed and for how long.
     pub slow_nodes: Vec<(NodeId, Milli, Span)>,

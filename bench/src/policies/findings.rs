@@ -1,40 +1,29 @@
 //! The comparison of policies as JSON, as tables and as a page.
 
-use std::collections::BTreeMap;
-
-use itertools::Itertools;
 use maud::html;
 use serde::Serialize;
 
-use super::workloads::Workload;
 use crate::backlog::{Measured, Size};
-use crate::lab::{self, Outcome, Run};
+use crate::lab::Outcome;
+use crate::probe::Waits;
 use crate::race;
 use crate::report::{self, Chart, Series, Table, Unit};
-use crate::sim::RunResult;
+use crate::study::{Column, Simulated, Studies, Study};
 
-/// For each workload that did not run, the files that it needs.
-type LeftOut = BTreeMap<&'static str, &'static [&'static str]>;
-
-#[derive(Default)]
 pub struct Findings {
-    pub(super) studies: Vec<(&'static Workload, Vec<Outcome>)>,
+    pub(super) studies: Studies,
     pub(super) speeds: Vec<Measured>,
     pub(super) race: Option<race::Measured>,
-    pub(super) left_out: LeftOut,
 }
 
 /// Keeps what virtual time gave apart from what a real thread did.
 #[derive(Serialize)]
 struct Document<'a> {
-    simulated: BTreeMap<&'static str, Vec<Run<'a>>>,
+    #[serde(flatten)]
+    studies: Simulated<'a>,
     measured: &'a [Measured],
     race: Option<&'a race::Measured>,
-    left_out: &'a LeftOut,
 }
-
-/// With 1 if more is better, -1 if less is, and 0 if neither.
-type Column = (&'static str, Unit, f64, fn(&RunResult) -> Option<f64>);
 
 const COLUMNS: [Column; 10] = [
     (">Mean flow", Unit::Seconds, -1.0, |run| run.mean_flow_s),
@@ -51,55 +40,22 @@ const COLUMNS: [Column; 10] = [
     (">Unfinished", Unit::Count, 0.0, |run| (run.jobs_unfinished > 0).then_some(run.jobs_unfinished as f64)),
 ];
 
-/// A star marks the best of a column, unless all are alike.
-fn study_table(outcomes: &[Outcome]) -> Table {
-    let cell = |outcome: &Outcome, (_, unit, sense, figure): &Column| {
-        let (own, all) =
-            (unit.or_dash(outcome.mean(figure)), || outcomes.iter().filter_map(|other| other.mean(figure)));
-        let best = unit.or_dash(all().max_by(|a, b| (a * sense).total_cmp(&(b * sense))));
-        let is_best = *sense != 0.0 && own == best && !all().map(|figure| unit.show(figure)).all_equal();
-        if is_best { format!("* {own}") } else { own }
-    };
-    let row = |outcome: &Outcome| {
-        [outcome.label.scenario.clone()]
-            .into_iter()
-            .chain(COLUMNS.iter().map(|column| cell(outcome, column)))
-            .collect()
-    };
-    Table::new(["Scheduling"].into_iter().chain(COLUMNS.map(|column| column.0)), outcomes.iter().map(row))
-}
-
-fn seeds(outcomes: &[Outcome]) -> String {
-    match outcomes[0].runs.len() {
-        1 => "simulated".into(),
-        seeds => format!("simulated; mean of {seeds} seeds"),
-    }
+fn study_table(study: &Study) -> Table {
+    study.table("Scheduling", &COLUMNS)
 }
 
 impl Findings {
     pub fn document(&self) -> impl Serialize {
-        let simulated =
-            self.studies.iter().map(|(workload, outcomes)| (workload.name, lab::runs(outcomes))).collect();
-        Document { simulated, measured: &self.speeds, race: self.race.as_ref(), left_out: &self.left_out }
+        Document { studies: self.studies.document(), measured: &self.speeds, race: self.race.as_ref() }
     }
 
     pub fn tables(&self) -> Vec<(String, Table)> {
-        let study = |(workload, outcomes): &(&Workload, Vec<_>)| {
-            (format!("{} ({})", workload.name, seeds(outcomes)), study_table(outcomes))
-        };
-        self.studies.iter().map(study).chain(self.speed_table()).chain(self.race_table()).collect()
+        let studies = self.studies.done.iter().map(|study| (study.title(), study_table(study)));
+        studies.chain(self.speed_table()).chain(self.race_table()).collect()
     }
 
     pub fn notes(&self) -> Vec<String> {
-        let missing = format!(
-            "Left out, since --traces names no directory with their files: {}.",
-            self.left_out.keys().join(", ")
-        );
-        let notes = [
-            (!self.studies.is_empty(), "A star marks the best.".into()),
-            (!self.left_out.is_empty(), missing),
-        ];
-        notes.into_iter().filter_map(|(applies, note)| applies.then_some(note)).collect()
+        self.studies.notes()
     }
 
     fn speed_table(&self) -> Option<(String, Table)> {
@@ -136,15 +92,10 @@ impl Findings {
             (format!("While it places, until {placed}"), race.placing),
             ("Flow itself, at 110% load, once 1% of tasks are replaced".into(), race.warm),
         ];
-        let row = |(name, waits): (String, race::Waits)| {
-            let times =
-                [waits.median_s, waits.p99_s, waits.longest_s].map(|time| Unit::Count.show(1e6 * time));
-            [name, Unit::Count.show(waits.count as f64)].into_iter().chain(times).collect()
-        };
         let title = format!(
             "Microseconds to placement with all policies racing, as flow gets {tasks} tasks on {nodes} nodes (measured in memory)"
         );
-        Some((title, Table::new(["Of", ">Samples", ">Median", ">p99", ">Longest"], rows.map(row))))
+        Some((title, Table::new(Waits::HEADINGS, rows.map(|(name, waits)| waits.row(name)))))
     }
 
     pub fn report(&self) -> String {
@@ -161,10 +112,10 @@ impl Findings {
         let body = html! {
             p { "Flow is the time from a job's submission to its end, and slowdown is that over the time that it would take alone, or over 10 s. "
                 "Fairness is Jain's index of the jobs' slowdowns, inverted; it is 1 if all are slowed alike. Plots are of the first seed. " (self.notes().join(" ")) }
-            @for (workload, outcomes) in &self.studies {
-                h2 { (workload.name) " " span.tag { (seeds(outcomes)) } }
-                p { (workload.text) }
-                (study_table(outcomes))
+            @for study in &self.studies.done {
+                @let outcomes = &study.outcomes;
+                (study.heading())
+                (study_table(study))
                 div.plots { @for (at, queue) in outcomes[0].runs[0].queues.iter().enumerate().take(2).filter(|(_, own)| own.wait_max_s > 0.0) {
                     (waits(outcomes, at, &format!("Jobs of queue {} that waited no longer", queue.name)))
                 } }

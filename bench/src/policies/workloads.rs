@@ -1,27 +1,10 @@
-//! The workloads on which policies are compared, and where their traces are.
+//! The workloads on which policies are compared.
 
-use std::path::{Path, PathBuf};
+use crate::study::{RUMEN, SHAPED, STRAGGLERS, TRACE, Workload, YAHOO};
 
 const MIXED: &str = include_str!("../../../examples/scenarios/mixed.toml");
 const W1: &str = include_str!("../../../examples/scenarios/w1.toml");
-const YAHOO: &[&str] = &["YH1_sub.tr.gz"];
-/// So deep under the directory that was given.
-const DEEPEST: usize = 3;
-
-pub(super) struct Workload {
-    pub name: &'static str,
-    pub text: &'static str,
-    pub scenario: &'static str,
-    pub settings: &'static str,
-    /// The names of a public trace's files.
-    pub files: &'static [&'static str],
-    /// Whether its result depends on the seed.
-    pub is_random: bool,
-}
-
-const TRACE: Workload =
-    Workload { name: "", text: "", scenario: "", settings: "", files: &[], is_random: false };
-const SHAPED: Workload = Workload { is_random: true, ..TRACE };
+const NO_BACKUPS: &str = "trace.speculate=false";
 
 pub(super) const BY_POLICY: [Workload; 12] = [
     Workload {
@@ -57,18 +40,14 @@ pub(super) const BY_POLICY: [Workload; 12] = [
         ..SHAPED
     },
     Workload {
-        name: "stragglers",
         text: "Yahoo's jobs on nodes of which some are slow, with no backups.",
-        scenario: include_str!("../../../examples/scenarios/stragglers.toml"),
-        files: YAHOO,
-        ..SHAPED
+        settings: NO_BACKUPS,
+        ..STRAGGLERS
     },
     Workload {
-        name: "rumen",
         text: "A Hadoop cluster's own jobs and hosts, some of them slow.",
-        scenario: include_str!("../../../examples/scenarios/rumen.toml"),
-        files: &["19-jobs.trace.json.gz", "19-jobs.topology.json.gz"],
-        ..SHAPED
+        settings: NO_BACKUPS,
+        ..RUMEN
     },
     Workload {
         name: "kth",
@@ -131,17 +110,3 @@ pub(super) const BY_ARCHITECTURE: [Workload; 3] = [
         ..SHAPED
     },
 ];
-
-impl Workload {
-    /// None if one of its files is missing.
-    pub fn paths(&self, traces: Option<&Path>) -> Option<Vec<PathBuf>> {
-        self.files.iter().map(|name| find(traces?, name, DEEPEST)).collect()
-    }
-}
-
-fn find(dir: &Path, name: &str, depth: usize) -> Option<PathBuf> {
-    Some(dir.join(name)).filter(|path| path.exists()).or_else(|| {
-        let depth = depth.checked_sub(1)?;
-        dir.read_dir().ok()?.flatten().filter_map(|entry| find(&entry.path(), name, depth)).min()
-    })
-}

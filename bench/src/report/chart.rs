@@ -7,7 +7,8 @@ use ohm_cellstate::{Bytes, Span};
 use crate::lab::Spread;
 
 /// Okabe and Ito's colours, which most colour-blind readers can tell apart.
-const COLOURS: [&str; 7] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"];
+pub(super) const COLOURS: [&str; 7] =
+    ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"];
 /// So that a line which lies on another still shows.
 const DASHES: [&str; 4] = ["none", "7 3", "2 3", "9 3 2 3"];
 /// The plot's edges within the picture.

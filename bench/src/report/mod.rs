@@ -1,5 +1,6 @@
 //! Results for people: tables, CSV, and self-contained HTML pages that have no script and fetch nothing.
 
+mod bars;
 mod chart;
 mod plots;
 mod tables;
@@ -8,9 +9,11 @@ use std::borrow::Cow;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
+pub(crate) use self::bars::Bars;
 pub(crate) use self::chart::{Chart, Series, Unit};
 pub use self::plots::simulation_page;
 pub(crate) use self::plots::{details, sweep_plots};
+pub(crate) use self::tables::BACKUP_COLUMNS;
 pub use self::tables::{Table, csv, notes, tables};
 
 pub(crate) fn page(title: &str, body: Markup) -> String {

@@ -4,7 +4,7 @@ use itertools::Itertools;
 use maud::{Markup, html};
 use ohm_cellstate::Span;
 
-use super::tables::{notes, reason, rivalries, tables, working_schedulers};
+use super::tables::{LOST_RACES, notes, reason, rivalries, tables, working_schedulers};
 use super::{Chart, Series, Unit, page};
 use crate::lab::{Label, Outcome};
 use crate::sim::{RunResult, SchedulerResult};
@@ -33,7 +33,7 @@ pub fn simulation_page(outcomes: &[Outcome]) -> String {
             (sweep_plots(outcomes, axis, &setting.key))
         }
         h2 { "Figures" }
-        @for (title, table) in tables.iter().take(3) { h3 { (title) } (table) }
+        @for (title, table) in tables.iter().filter(|(title, _)| *title != LOST_RACES) { h3 { (title) } (table) }
         p {
             "The conflict fraction is the number of transactions that lost a claim for each that lost none; "
             "contended counts a claim that a fallback rescued as lost too. Busyness is the part of its time that a thread thinks. "

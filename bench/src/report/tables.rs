@@ -9,7 +9,9 @@ use serde_json::Value;
 use super::{Unit, as_text};
 use crate::lab::{self, Outcome};
 use crate::sim::{QueueResult, RunResult, SchedulerResult, ThinkSource};
+use crate::study;
 
+pub(super) const LOST_RACES: &str = "Lost races";
 const NOTHING: &str = "-";
 const RIVALRIES_LISTED: usize = 12;
 
@@ -73,9 +75,13 @@ fn labelled(outcomes: &[Outcome], headings: &[&str], rows: impl Fn(&Outcome) -> 
 
 /// Each with its title. A figure is the mean over the seeds.
 pub fn tables(outcomes: &[Outcome]) -> Vec<(&'static str, Table)> {
-    let mut tables =
-        vec![("Work", work(outcomes)), ("Schedulers", schedulers(outcomes)), ("Queues", queues(outcomes))];
-    tables.extend((outcomes.len() == 1).then(|| ("Lost races", rivalries(&outcomes[0].runs[0]))));
+    let mut tables = vec![
+        ("Work", work(outcomes)),
+        ("Backups", backups(outcomes)),
+        ("Schedulers", schedulers(outcomes)),
+        ("Queues", queues(outcomes)),
+    ];
+    tables.extend((outcomes.len() == 1).then(|| (LOST_RACES, rivalries(&outcomes[0].runs[0]))));
     tables.retain(|(_, table)| !table.rows.is_empty());
     tables
 }
@@ -102,6 +108,25 @@ fn work(outcomes: &[Outcome]) -> Table {
     ];
     labelled(outcomes, &columns.map(|column| column.0), |outcome| {
         vec![columns.iter().map(|(_, unit, figure)| unit.or_dash(outcome.mean(figure))).collect()]
+    })
+}
+
+pub(crate) const BACKUP_COLUMNS: [study::Column; 7] = [
+    (">Backups", Unit::Count, 0.0, |run| Some(run.speculation?.backups as f64)),
+    (">Of tasks", Unit::Percent, 0.0, |run| Some(run.speculation?.backups as f64 / run.tasks as f64)),
+    (">Precision", Unit::Percent, 1.0, |run| run.speculation?.precision()),
+    (">Recall", Unit::Percent, 1.0, |run| run.speculation?.recall()),
+    (">Won", Unit::Percent, 1.0, |run| run.speculation?.success()),
+    (">Wasted CPU", Unit::Percent, -1.0, |run| run.speculation?.waste()),
+    (">Set aside", Unit::Count, 0.0, |run| {
+        Some(run.speculation?.nodes_set_aside as f64).filter(|count| *count > 0.0)
+    }),
+];
+
+fn backups(outcomes: &[Outcome]) -> Table {
+    labelled(outcomes, &BACKUP_COLUMNS.map(|column| column.0), |outcome| {
+        let figures = BACKUP_COLUMNS.iter().map(|(_, unit, _, figure)| unit.or_dash(outcome.mean(figure)));
+        Vec::from_iter(outcome.runs.iter().any(|run| run.speculation.is_some()).then(|| figures.collect()))
     })
 }
 
@@ -225,7 +250,8 @@ pub fn notes(outcomes: &[Outcome]) -> Vec<String> {
 pub fn csv(outcomes: &[Outcome]) -> Result<Vec<u8>> {
     let figures = |object: Value, prefix: &'static str| {
         let Value::Object(fields) = object else { unreachable!("a result is a struct") };
-        fields.into_iter().filter_map(move |(key, value)| match value {
+        fields.into_iter().filter(|(key, _)| key != "speculation").filter_map(move |(key, value)| match value
+        {
             Value::Array(_) | Value::Object(_) => None,
             Value::Null => Some((format!("{prefix}{key}"), String::new())),
             Value::String(text) => Some((format!("{prefix}{key}"), as_text(&text).into())),
@@ -245,6 +271,7 @@ pub fn csv(outcomes: &[Outcome]) -> Result<Vec<u8>> {
             .map(|setting| (format!("set {}", setting.key), as_text(&setting.value).into()));
         let row = [("scenario".into(), as_text(&run.label.scenario).into())].into_iter().chain(settings);
         let row = row.chain(figures(serde_json::to_value(run.result)?, ""));
+        let row = row.chain(figures(serde_json::to_value(run.result.speculation.unwrap_or_default())?, ""));
         let (headings, values): (Vec<String>, Vec<String>) =
             row.chain(figures(serde_json::to_value(scheduler)?, "scheduler_")).unzip();
         if number == 0 {

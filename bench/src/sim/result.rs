@@ -83,6 +83,10 @@ impl SpeculationResult {
     pub fn success(&self) -> Option<f64> {
         part(self.backups_won, self.backups)
     }
+
+    pub fn waste(&self) -> Option<f64> {
+        (self.backups > 0).then(|| self.wasted_cpu_s / self.cpu_s)
+    }
 }
 
 fn part(some: u64, all: u64) -> Option<f64> {

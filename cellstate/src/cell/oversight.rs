@@ -6,7 +6,8 @@ use crate::{Misconduct, Oversight, Receipt, StopReason};
 impl Cell {
     pub fn oversee(&mut self, oversight: &Oversight) -> Receipt {
         for id in &oversight.recalled {
-            if self.state.attempt(*id).is_some_and(|attempt| self.state.is_spare(attempt)) {
+            let pair = self.state.attempt(*id).zip(self.state.twin(*id));
+            if pair.is_some_and(|(own, twin)| own.stop.is_none() && twin.stop.is_none()) {
                 self.stop(*id, StopReason::Evicted);
             }
         }

@@ -37,7 +37,8 @@ impl Overseer {
         let (speculator, post) =
             Post::take(shared, |cell| Speculator::new(spec, cell), |own| own.id().scheduler);
         let (calls, (messages, inbox)) = (post.caller(), channel::unbounded());
-        let body = Body { speculator, post, signals: Vec::new(), incidents: Incidents::default() };
+        let body =
+            Body { speculator, post, signals: Vec::new(), incidents: Incidents::default(), is_new: true };
         let thread =
             std::thread::Builder::new().name("speculation".into()).spawn(move || body.run(&inbox))?;
         Ok(Self { calls, messages, thread: Some(thread) })
@@ -66,6 +67,8 @@ struct Body {
     post: Post,
     signals: Vec<Signal>,
     incidents: Incidents,
+    /// It has not looked at the cell, so it may have missed the news that would wake it.
+    is_new: bool,
 }
 
 impl Body {
@@ -96,13 +99,15 @@ impl Body {
 
     fn catch_up(&mut self) {
         let (Post { shared, mailbox, .. }, speculator) = (&self.post, &self.speculator);
+        let is_new = std::mem::take(&mut self.is_new);
         let update = shared.locked(|guarded| {
             let own = guarded.mailbox(*mailbox);
             let has_work =
                 std::mem::take(&mut own.news).concerns(own.scheduler, false) && speculator.spec().enabled;
             own.sleeps = Some(false);
             guarded.fetch(*mailbox, |cell| {
-                (has_work || speculator.state().is_some()).then(|| speculator.fetch(cell))
+                (has_work || speculator.state().is_some() || is_new && speculator.is_needed(cell.state()))
+                    .then(|| speculator.fetch(cell))
             })
         });
         let has_fallen_behind = matches!(update, Some(Update::Copy(..))) && speculator.state().is_some();
@@ -120,11 +125,12 @@ impl Body {
             signals.drain(..).for_each(|signal| speculator.hear(&signal));
             speculator.pass(began)
         };
-        let oversight = catch_unwind(AssertUnwindSafe(decide)).unwrap_or_else(|_| {
+        let Ok(oversight) = catch_unwind(AssertUnwindSafe(decide)) else {
             incidents.panics += 1;
             *speculator = shared.locked(|guarded| Speculator::new(speculator.spec().clone(), &guarded.cell));
-            Oversight::default()
-        });
+            self.is_new = true;
+            return self.catch_up();
+        };
         let receipt = if oversight.is_empty() {
             Receipt::default()
         } else {

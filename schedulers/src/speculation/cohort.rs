@@ -151,7 +151,7 @@ impl Cohort {
         );
         self.successes += usize::from(usage.is_some());
         self.trials.won += u32::from(usage.is_some() && track.is_backup);
-        if self.parting.len() < HEARD && sample.run_time > 0.0 {
+        if self.parting.len() < HEARD && !track.is_long && sample.run_time > 0.0 {
             self.parting.push(sample);
         }
         self.review_soon();

@@ -1,13 +1,14 @@
 //! Which tasks straggle, which of those hold up their stage, and which backups are no longer of use.
 
 use ohm_cellstate::{AttemptId, State, Symptom, Time};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::SpeculationSpec;
 use super::cohort::Cohort;
-use super::health::{CERTAIN, Health};
+use super::health::{CERTAIN, Health, USUAL_SPELL};
 use super::nodes::Nodes;
 use super::norm::Basis;
+use super::targets::MARGIN;
 use super::track::{Track, Tracks};
 
 /// A task that k-means sets apart needs only this chance of a slow node.
@@ -21,8 +22,14 @@ const STALL_OVERDUE: f32 = 1.5;
 /// A backup must be expected to bring its stage's end forward by this factor, and is recalled under the second.
 const WORTH_STARTING: f32 = 1.05;
 const WORTH_KEEPING: f32 = 1.01;
+const WORTH_INSURING: f32 = 0.85;
 /// A backup is recalled once so many passes in a row have found no use in it.
 const DOUBTS: u8 = 4;
+/// In seconds. A backup that has run for less gives way however far ahead it is.
+const SEASONED: f32 = 30.0;
+/// Twins are compared once both have run for so many seconds, and are alike if the slower has this part of the other's speed.
+const COMPARED_FROM: f32 = 3.0;
+const ALIKE: f32 = 0.85;
 const MOST_BACKUPS: u8 = 3;
 /// A stage may try so many backups of tasks that are slow on sound nodes, and two more for each backup that wins.
 const TRIALS: u32 = 2;
@@ -68,6 +75,8 @@ pub(super) struct Findings {
     pub cases: Vec<Case>,
     pub restrained: Vec<(Case, Restraint)>,
     pub recalled: Vec<AttemptId>,
+    /// Backups that are far ahead. If such a pair must give up a place, it is the original's.
+    pub leading: FxHashSet<AttemptId>,
 }
 
 pub(super) struct Diagnosis<'a> {
@@ -87,6 +96,7 @@ impl Diagnosis<'_> {
         tracks: &mut Tracks,
         findings: &mut Findings,
     ) {
+        self.compare_twins(suspects, tracks);
         let running = || suspects.iter().filter_map(|id| tracks.get(*id));
         let cases: FxHashMap<_, _> =
             running().filter_map(|track| Some((track.attempt, self.case(track, cohort, tracks)?))).collect();
@@ -115,11 +125,23 @@ impl Diagnosis<'_> {
             match (twin(track), case) {
                 (Some(original), _) if self.state.is_spare(attempt) => {
                     let is_known = cases.contains_key(&original.attempt) || original.projection().is_some();
-                    let is_idle = is_known && left(original, |case| case.left) <= WORTH_KEEPING * horizon;
+                    let [theirs, own] = [original, track].map(|track| left(track, |case| case.expected_left));
+                    // Where nodes have been turning slow, the original's may be next, and a backup close behind would win.
+                    let insures = self.health.is_fickle(self.now)
+                        && own - theirs < theirs.min(USUAL_SPELL.as_secs_f64() as f32);
+                    let least = if insures { WORTH_INSURING } else { WORTH_KEEPING };
+                    let is_idle = is_known && left(original, |case| case.left) <= least * horizon;
+                    let leads = is_known && theirs > MARGIN * own && track.run_time() >= SEASONED;
+                    findings.leading.extend(leads.then_some(track.attempt));
+                    // Only one of the two can be replaced by a third.
                     let is_slow = case.is_some_and(|case| {
-                        !case.is_trial() && case.expected_left > super::targets::MARGIN * case.copy
+                        !case.is_trial() && own > MARGIN * case.copy && own > WORTH_STARTING * horizon
                     });
-                    doubts.push((track.attempt, is_idle || is_slow && original.backups < MOST_BACKUPS));
+                    let loser = if leads && !is_idle { original.attempt } else { track.attempt };
+                    doubts.push((
+                        track.attempt,
+                        (is_idle || is_slow && original.backups < MOST_BACKUPS).then_some(loser),
+                    ));
                 }
                 (None, Some(case)) if case.expected_left <= WORTH_STARTING * horizon => {
                     findings.restrained.push((case, Restraint::NoGain))
@@ -131,10 +153,31 @@ impl Diagnosis<'_> {
                 _ => {}
             }
         }
-        for (id, is_doubted) in doubts {
+        for (id, loser) in doubts {
             let track = tracks.get_mut(id).expect("it has just been seen");
-            track.doubts = if is_doubted { track.doubts + 1 } else { 0 };
-            findings.recalled.extend((track.doubts >= DOUBTS).then_some(id));
+            track.doubts = if loser.is_some() { track.doubts.saturating_add(1) } else { 0 };
+            findings.recalled.extend(loser.filter(|_| track.doubts >= DOUBTS));
+        }
+    }
+
+    /// A task whose copy lags as it does is just a long one.
+    fn compare_twins(&self, suspects: &[AttemptId], tracks: &mut Tracks) {
+        for id in suspects {
+            let lag = |id| {
+                let track = tracks
+                    .get(id)
+                    .filter(|track| track.run_time() >= COMPARED_FROM && !track.has_dropped())?;
+                track.lag().filter(|lag| !lag.is_bound).map(|lag| lag.log.exp())
+            };
+            let Some(twin) = self.state.twin(*id).map(|twin| twin.id) else { continue };
+            let Some((slower, faster)) = lag(*id).zip(lag(twin)).map(|(a, b)| (a.min(b), a.max(b))) else {
+                continue;
+            };
+            if slower <= self.spec.slow_speed() && slower / faster >= ALIKE {
+                [*id, twin]
+                    .into_iter()
+                    .for_each(|id| tracks.get_mut(id).into_iter().for_each(|track| track.is_long = true));
+            }
         }
     }
 
@@ -209,7 +252,7 @@ impl Diagnosis<'_> {
             speed * factor.max((deviations * track.norm.spread()).exp()) <= 1.0
         };
         if !is_silent {
-            let bounds = if track.norm.basis == Basis::Estimate { OVERDUE } else { OUTLIER };
+            let bounds = if track.norm.basis == Basis::Estimate { OVERDUE } else { (OUTLIER.0, OUTLIER.1) };
             return lag.filter(|speed| is_beyond(*speed, bounds)).map(|speed| (Symptom::SlowTask, speed));
         }
         let at_most = cohort.duration? * self.slowness(track, cohort) / track.run_time();
@@ -217,7 +260,8 @@ impl Diagnosis<'_> {
         let has_more_data =
             track.norm.bandwidth.is_some() && lag.is_some_and(|speed| speed > self.spec.slow_speed());
         let patience = if track.computes_like(cohort.cpus) { 2.0 } else { 1.0 };
-        (!has_more_data && is_beyond(at_most * patience, OVERDUE)).then_some((Symptom::Overdue, at_most))
+        (!has_more_data && !track.is_long && is_beyond(at_most * patience, OVERDUE))
+            .then_some((Symptom::Overdue, at_most))
     }
 }
 

@@ -24,7 +24,7 @@ pub(super) const CERTAIN: f32 = 0.9;
 
 const SUSPECT: f32 = 0.25;
 /// How long a sound node that turns slow is expected to stay so.
-const USUAL_SPELL: Span = Span::from_secs(300);
+pub(super) const USUAL_SPELL: Span = Span::from_secs(300);
 
 type Levels = [f32; 8];
 
@@ -133,6 +133,8 @@ pub(super) struct Health {
     records: Vec<Record>,
     /// In this pass.
     heard: Vec<NodeId>,
+    /// When a sound node last turned slow.
+    last_onset: Option<Time>,
 }
 
 impl Health {
@@ -180,7 +182,16 @@ impl Health {
             LEVELS.iter().position(|level| level.exp() <= slow_speed).unwrap_or(LEVELS.len() - 1);
         let mut nodes = std::mem::take(&mut self.heard);
         nodes.retain(|node| self.records[node.index()].judge(now, first_slow));
+        let has_turned = |node: &NodeId| self.of(*node).was_sound && self.of(*node).slow_since == Some(now);
+        if nodes.iter().any(has_turned) {
+            self.last_onset = Some(now);
+        }
         nodes
+    }
+
+    /// Whether some sound node has lately turned slow.
+    pub fn is_fickle(&self, now: Time) -> bool {
+        self.last_onset.is_some_and(|onset| now - onset < USUAL_SPELL)
     }
 }
 

@@ -66,19 +66,17 @@ pub struct Speculator {
 }
 
 impl Speculator {
-    /// For a cell that a [`Lineup`](crate::Lineup) has configured.
+    /// For a cell that a [`Lineup`](crate::Lineup) has configured. It dozes until its first update.
     pub fn new(spec: SpeculationSpec, cell: &Cell) -> Self {
         let scheduler = cell.state().layout().scheduler_id(Seat::SPECULATION).expect("every lineup seats it");
         let (health, calibrations, bench, findings) = Default::default();
         let (id, needed_at) = (ThreadId { scheduler, thread: 0 }, cell.now());
-        let mut speculator = Self { spec, id, watch: None, needed_at, health, calibrations, bench, findings };
-        let state = cell.state();
-        if speculator.has_work(state)
-            || state.room().nodes().any(|(_, node)| node.status.is_set_aside_as_slow())
-        {
-            speculator.catch_up(speculator.fetch(cell));
-        }
-        speculator
+        Self { spec, id, watch: None, needed_at, health, calibrations, bench, findings }
+    }
+
+    /// Whether it should wake in a cell that it knows nothing of.
+    pub fn is_needed(&self, state: &State) -> bool {
+        self.has_work(state) || state.room().nodes().any(|(_, node)| node.status.is_set_aside_as_slow())
     }
 
     fn has_work(&self, state: &State) -> bool {
@@ -224,7 +222,7 @@ impl Speculator {
         oversight.slow_nodes.retain(|(node, ..)| !oversight.restored.contains(node));
         let mut budget = Budget { used: Default::default(), backups: backups.len() as u32 };
         backups.iter().for_each(|backup| budget.used.add(&state.room().shape(backup.charge.shape).demand, 1));
-        oversight.recalled = waiting.displaced(state, backups);
+        oversight.recalled = waiting.displaced(state, backups, &self.findings.leading);
         // Being displaced says nothing against another try.
         for original in oversight.recalled.iter().filter_map(|id| state.twin(*id)) {
             tracks

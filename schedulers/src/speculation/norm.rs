@@ -85,7 +85,7 @@ impl Track {
         let surge =
             if self.norm.basis == Basis::Peers { self.trend.surge } else { self.trend.surge.max(1.0) };
         let [rate, bandwidth] = [self.rate(), self.bandwidth()].map(|mean| Some(mean? * surge));
-        self.norm.lag(rate, bandwidth, self.run_time()).filter(|_| self.run_time() > 0.0)
+        self.norm.lag(rate, bandwidth, self.run_time()).filter(|_| self.run_time() > 0.0 && !self.is_long)
     }
 
     /// How it compares with its siblings, and with itself at its best.

@@ -13,8 +13,9 @@ const USABLE_ERROR: f32 = 0.15;
 const STOPPED: f32 = 0.03;
 /// A task has slowed down once it is under this part of its best speed.
 const DROPPED: f32 = 0.6;
-/// How far a report moves the smoothed progress.
+/// How far a report moves the smoothed progress, and how far if reports are noisy and bytes can stand in.
 const SMOOTHING: f32 = 0.25;
+const NOISY_SMOOTHING: f32 = 0.05;
 /// A task that uses less of a CPU is not computing.
 const IDLE: f32 = 0.02;
 
@@ -30,6 +31,8 @@ pub(super) struct Track {
     /// For a backup, how many passes in a row have found no use in it.
     pub doubts: u8,
     pub is_stopping: bool,
+    /// Another attempt of its task has been as slow on another host, so its siblings are no measure of it.
+    pub is_long: bool,
     pub norm: Norm,
     pub trend: Trend,
     io: Meter,
@@ -45,7 +48,7 @@ pub(super) struct Track {
 
 impl Track {
     pub fn new(attempt: AttemptId, stage: StageId, node: NodeId, since: Time, is_backup: bool) -> Self {
-        let (backups, doubts, is_stopping, norm, io, progress) = Default::default();
+        let (backups, doubts, is_stopping, is_long, norm, io, progress) = Default::default();
         let [done, reports, cpu_time, active_at, longest_pause] = [0.0; 5];
         let trend = Trend::STEADY;
         Self {
@@ -57,6 +60,7 @@ impl Track {
             backups,
             doubts,
             is_stopping,
+            is_long,
             norm,
             trend,
             io,
@@ -85,8 +89,10 @@ impl Track {
             let expected =
                 self.done + self.rate().unwrap_or(0.0) * self.trend.surge * (at - self.progress.at()) as f32;
             self.reports += 1.0;
-            self.done =
-                (expected + (progress as f32 - expected) * SMOOTHING.max(1.0 / self.reports)).min(1.0);
+            let is_noisy = self.progress.trend().is_none_or(|trend| trend.error >= USABLE_ERROR);
+            let gain =
+                if is_noisy && self.io.mean() >= LEAST_BANDWIDTH { NOISY_SMOOTHING } else { SMOOTHING };
+            self.done = (expected + (progress as f32 - expected) * gain.max(1.0 / self.reports)).min(1.0);
             is_active |= self.progress.note(progress, at);
         }
         if is_active {

@@ -49,10 +49,24 @@ impl Waiting {
     }
 
     /// Of `backups`, which include those that are stopping, the ones to stop so that waiting tasks can start.
-    pub fn displaced(&self, state: &State, mut backups: Vec<&Attempt>) -> Vec<AttemptId> {
+    pub fn displaced(
+        &self,
+        state: &State,
+        mut backups: Vec<&Attempt>,
+        leading: &FxHashSet<AttemptId>,
+    ) -> Vec<AttemptId> {
         // Those that are stopping make way anyhow, and the youngest lose least.
-        backups.sort_unstable_by_key(|backup| (backup.stop.is_none(), Reverse(backup.id)));
+        backups.sort_unstable_by_key(|backup| {
+            (backup.stop.is_none(), leading.contains(&backup.id), Reverse(backup.id))
+        });
         let mut displaced = Vec::new();
+        let loser = |backup: &Attempt| {
+            if leading.contains(&backup.id) {
+                state.twin(backup.id).map(|original| original.id)
+            } else {
+                Some(backup.id)
+            }
+        };
         for kind in &self.0 {
             let chosen = match state.room().within_limits(&kind.ask) {
                 _ if backups.is_empty() => break,
@@ -60,7 +74,7 @@ impl Waiting {
                 Err(refusal) => kind.under_its_limit(state, &refusal, &backups),
             };
             let chosen = backups.extract_if(.., |backup| chosen.contains(&backup.id));
-            displaced.extend(chosen.filter(|backup| backup.stop.is_none()).map(|backup| backup.id));
+            displaced.extend(chosen.filter(|backup| backup.stop.is_none()).filter_map(loser));
         }
         displaced
     }

@@ -66,8 +66,10 @@ impl Books {
                 );
             }
             Change::Ended(ending) => self.end(ending, state.time()),
-            Change::Twinned { original, .. } => {
-                self.edit(*original, |track| track.backups = track.backups.saturating_add(1))
+            Change::Twinned { original, backup, .. } => {
+                let is_long = self.tracks.get(*original).is_some_and(|track| track.is_long);
+                self.edit(*original, |track| track.backups = track.backups.saturating_add(1));
+                self.edit(*backup, |track| track.is_long = is_long);
             }
             Change::Stopping { attempt, .. } => self.edit(*attempt, |track| track.is_stopping = true),
             Change::JobFinished(job) => {

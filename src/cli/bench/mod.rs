@@ -8,7 +8,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::value_parser;
-use ohm_bench::{commit, conflicts, policies, service};
+use ohm_bench::report::Table;
+use ohm_bench::study::Selection;
+use ohm_bench::{commit, conflicts, policies, service, speculation};
 use ohm_cellstate::Span;
 use ohm_cellstate::limits::{MAX_NODES, MAX_SCHEDULERS};
 
@@ -94,6 +96,31 @@ pub enum BenchCommand {
         #[arg(long, value_name = "FILE")]
         report: Option<PathBuf>,
     },
+    /// Backups by ohm, Hadoop, Spark, LATE, MCP and FlexSlot's detector in the simulator, and the time of a pass
+    Speculation {
+        /// A directory with public traces; without it only generated work runs
+        #[arg(long, value_name = "DIR")]
+        traces: Option<PathBuf>,
+        /// Run only these, such as generated,stragglers,rumen,sound,silent,pass
+        #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+        only: Vec<String>,
+        /// Simulated figures are means over so many
+        #[arg(long, default_value_t = 10, value_parser = value_parser!(u64).range(1..=100))]
+        seeds: u64,
+        /// Time passes over so many running tasks
+        #[arg(long, default_value_t = 100_000, value_parser = value_parser!(u32).range(100..=10_000_000))]
+        tasks: u32,
+        /// How many passes to time, a second apart, for each size of job
+        #[arg(long, default_value_t = 10, value_parser = value_parser!(u32).range(1..=100))]
+        passes: u32,
+        /// Also write a self-contained HTML report, with plots
+        #[arg(long, value_name = "FILE")]
+        report: Option<PathBuf>,
+    },
+}
+
+fn with_notes(tables: Vec<(String, Table)>, notes: Vec<String>) -> String {
+    format!("{}\n\n{}", titled_tables(tables), notes.join("\n")).trim_end().into()
 }
 
 pub async fn run(command: BenchCommand, output: Output) -> Result<()> {
@@ -123,13 +150,26 @@ pub async fn run(command: BenchCommand, output: Output) -> Result<()> {
         BenchCommand::Pack(args) => pack::run(args, output),
         BenchCommand::Policies { traces, only, seeds, scale, duration, report } => {
             let page = Page::create(report, &[])?;
-            let settings = policies::Settings { traces, only, seeds, scale, duration: duration.into() };
+            let settings = policies::Settings {
+                selection: Selection { traces, only, seeds },
+                scale,
+                duration: duration.into(),
+            };
             let bar = progress_bar(settings.steps(), "timing and simulating")?;
             let findings = policies::run(&settings, &advance(&bar))?;
             bar.finish_and_clear();
             page.write(|| findings.report())?;
-            let text = || format!("{}\n\n{}", titled_tables(findings.tables()), findings.notes().join("\n"));
-            output.print(&findings.document(), |_| text().trim_end().into())
+            output.print(&findings.document(), |_| with_notes(findings.tables(), findings.notes()))
+        }
+        BenchCommand::Speculation { traces, only, seeds, tasks, passes, report } => {
+            let page = Page::create(report, &[])?;
+            let settings =
+                speculation::Settings { selection: Selection { traces, only, seeds }, tasks, passes };
+            let bar = progress_bar(settings.steps(), "timing and simulating")?;
+            let findings = speculation::run(&settings, &advance(&bar))?;
+            bar.finish_and_clear();
+            page.write(|| findings.report())?;
+            output.print(&findings.document(), |_| with_notes(findings.tables(), findings.notes()))
         }
         BenchCommand::Service { nodes, jobs, tasks, connections, probes, dir, report } => {
             let (program, page) = (std::env::current_exe()?, Page::create(report, &[])?);

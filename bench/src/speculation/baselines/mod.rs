@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use self::stage::{Stage, Task};
 
-/// LATE's cap on backups, as a part of the cell. MCP and FlexSlot's detector get the same.
+/// LATE's cap on backups, as a part of the cell.
 const MOST_BACKUPS: f64 = 0.1;
 /// LATE keeps backups off this part of the nodes, the slowest. MCP and FlexSlot's detector get the same.
 const SLOW_NODES: f64 = 0.25;
@@ -116,9 +116,9 @@ impl Rival {
             wanted.extend(chosen.into_iter().map(|(attempt, urgency)| (*id, attempt, urgency)));
         }
         wanted.sort_by(|a, b| b.2.total_cmp(&a.2));
-        let most = match self.baseline.ranks_nodes() {
-            true => (state.room().ledger().capacity().cpu.0 as f64 * MOST_BACKUPS) as i64,
-            false => i64::MAX,
+        let most = match self.baseline {
+            Baseline::Late => (state.room().ledger().capacity().cpu.0 as f64 * MOST_BACKUPS) as i64,
+            _ => i64::MAX,
         };
         let least_score = std::cell::OnceCell::new();
         let mut nodes_for = FxHashMap::default();
