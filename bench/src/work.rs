@@ -72,7 +72,7 @@ impl Durations {
 impl Work {
     /// What a task reads and writes. A trace's durations are taken to differ for other reasons than input.
     pub fn bytes(&self, spec: &StageSpec, task: TaskIndex) -> Bytes {
-        const USUAL_INPUT: Bytes = Bytes(10 << 30);
+        const USUAL_INPUT: Bytes = Bytes(100 << 30);
         let size = spec.input(task).map_or(USUAL_INPUT, |input| input.size);
         Bytes((size.0 as f64 * f64::from(self.skews.get(task.index()).copied().unwrap_or(1.0))) as i64)
     }

@@ -36,7 +36,7 @@ struct Sample {
 impl Sample {
     fn of(track: &Track) -> Self {
         let [rate, bandwidth] = [track.rate(), track.bandwidth()].map(|mean| Some(mean? * track.trend.surge));
-        Self { node: track.node, rate, bandwidth, cpus: track.cpus(), run_time: track.run_time() }
+        Self { node: track.node, rate, bandwidth, cpus: track.cpus(), run_time: track.elapsed }
     }
 }
 
@@ -78,6 +78,15 @@ impl Bench {
 pub(super) struct Trials {
     pub made: u32,
     pub won: u32,
+}
+
+impl Trials {
+    /// So many are allowed, and so many more for each backup that wins.
+    const ALLOWED: u32 = 2;
+
+    pub fn allow_another(self) -> bool {
+        self.made < Self::ALLOWED * (1 + self.won)
+    }
 }
 
 #[derive(Debug)]

@@ -1,9 +1,10 @@
 //! Turns stragglers into claims, the one with most time left first, while there are budget and room.
 
-use ohm_cellstate::{Amounts, Bound, Claim, Grounds, Milli, Pick, Span, Time, Transaction};
+use ohm_cellstate::{Amounts, Bound, Claim, Pick, Time, Transaction};
 
 use super::SpeculationSpec;
-use super::diagnosis::{Case, Findings, Restraint};
+use super::diagnosis::{Findings, Restraint};
+use super::symptoms::Case;
 use super::targets::{MARGIN, Targets};
 use super::watch::Watch;
 
@@ -53,7 +54,7 @@ impl Watch {
         let job = state.job(original.task.job).expect("a live attempt has a job");
         let cohort = self.books.cohorts.get_mut(&original.task.stage_id()).expect("a track has a cohort");
         let (ask, demand) = (job.ask(original.task.stage, now), &room.shape(original.charge.shape).demand);
-        if case.is_trial() && !cohort.may_try() {
+        if case.is_trial() && !cohort.trials.allow_another() {
             return Err(Restraint::Futile);
         }
         if budget.backups >= spec.allowance
@@ -84,18 +85,5 @@ impl Watch {
         };
         self.replica.draft(ask, charge);
         Ok(transaction)
-    }
-}
-
-impl Case {
-    pub fn grounds(&self) -> Grounds {
-        let span = |seconds: f32| Span::from_secs_f64(seconds.into());
-        Grounds {
-            symptom: self.symptom,
-            speed: Milli((self.speed * 1000.0).round() as i64),
-            left: (self.left.is_finite() && self.symptom != ohm_cellstate::Symptom::Overdue)
-                .then(|| span(self.left)),
-            copy: span(self.copy),
-        }
     }
 }

@@ -59,6 +59,11 @@ impl Meter {
         self.total
     }
 
+    /// The rate since the reading before.
+    pub fn last(&self) -> f32 {
+        self.last
+    }
+
     pub fn at(&self) -> f64 {
         self.at
     }

@@ -15,6 +15,7 @@ mod norm;
 mod reference;
 mod regression;
 mod settings;
+mod symptoms;
 mod targets;
 mod track;
 mod waiting;
@@ -27,13 +28,14 @@ use ohm_cellstate::{
 use rustc_hash::FxHashMap;
 
 use self::cohort::Bench;
+use self::diagnosis::Findings;
 pub use self::diagnosis::Restraint;
-use self::diagnosis::{Diagnosis, Findings};
 use self::estimates::Calibration;
 use self::health::Health;
 pub use self::kmeans::{Groups, Point};
 use self::launch::Budget;
 pub use self::settings::SpeculationSpec;
+use self::symptoms::Diagnosis;
 use self::targets::Targets;
 use self::waiting::Waiting;
 use self::watch::{Books, Watch};
@@ -136,6 +138,7 @@ impl Speculator {
         watch.books.nodes.refresh(watch.replica.state().room(), &self.spec);
         watch.books.locality.refresh(watch.replica.state());
         if self.spec.enabled {
+            watch.books.tracks.all.iter_mut().for_each(|track| track.advance(now));
             self.review(&mut watch, now);
             let (slow, suspects) = self.survey(&watch, now);
             let room = watch.replica.state().room();

@@ -85,7 +85,10 @@ impl Track {
         let surge =
             if self.norm.basis == Basis::Peers { self.trend.surge } else { self.trend.surge.max(1.0) };
         let [rate, bandwidth] = [self.rate(), self.bandwidth()].map(|mean| Some(mean? * surge));
-        self.norm.lag(rate, bandwidth, self.run_time()).filter(|_| self.run_time() > 0.0 && !self.is_long)
+        let lag =
+            self.norm.lag(rate, bandwidth, self.elapsed).filter(|_| self.elapsed > 0.0 && !self.is_long)?;
+        // Bytes that have stopped coming were its start, and say no more than its not having finished.
+        Some(Lag { is_bound: lag.is_bound || rate.is_none() && self.has_no_traffic(), ..lag })
     }
 
     /// How it compares with its siblings, and with itself at its best.
@@ -99,7 +102,7 @@ impl Track {
             weight: if has_peers { STRONG * norm.mates.min(INDEPENDENT_TASKS) } else { WEAK } / norm.mates,
         });
         let level =
-            lag.filter(|_| has_peers || slowdown.is_none()).map(|lag| norm.witness(lag, self.run_time()));
+            lag.filter(|_| has_peers || slowdown.is_none()).map(|lag| norm.witness(lag, self.elapsed));
         [level, slowdown]
     }
 }

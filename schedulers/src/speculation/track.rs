@@ -1,12 +1,12 @@
 //! What is known of each running attempt of a stage that speculates.
 
-use ohm_cellstate::{AttemptId, NodeId, Signal, StageId, Time};
+use ohm_cellstate::{AttemptId, NodeId, Signal, Span, StageId, Time};
 
 use super::meter::{Meter, Trend};
 use super::norm::Norm;
 
 /// In bytes a second. Less is a program's housekeeping, and no measure of its work.
-pub(super) const LEAST_BANDWIDTH: f32 = 64e3;
+pub(super) const LEAST_BANDWIDTH: f32 = 1e6;
 /// A recent rate that is less certain than this, as a part of the mean, is not used.
 const USABLE_ERROR: f32 = 0.15;
 /// Bytes that come slower than this part of their mean have stopped: the task is in another phase, or has stalled.
@@ -16,6 +16,8 @@ const DROPPED: f32 = 0.6;
 /// How far a report moves the smoothed progress, and how far if reports are noisy and bytes can stand in.
 const SMOOTHING: f32 = 0.25;
 const NOISY_SMOOTHING: f32 = 0.05;
+/// Between a placement and the start of its process, with the trip of its result back.
+const START_UP: Span = Span::from_millis(200);
 /// A task that uses less of a CPU is not computing.
 const IDLE: f32 = 0.02;
 
@@ -25,11 +27,15 @@ pub(super) struct Track {
     pub stage: StageId,
     pub node: NodeId,
     pub since: Time,
+    /// In seconds, as of this pass, less the time that starting it took.
+    pub elapsed: f32,
     pub is_backup: bool,
+    pub has_had_twin: bool,
     /// How many backups it has had.
     pub backups: u8,
     /// For a backup, how many passes in a row have found no use in it.
     pub doubts: u8,
+    /// It has been told to stop, or to put its output in place.
     pub is_stopping: bool,
     /// Another attempt of its task has been as slow on another host, so its siblings are no measure of it.
     pub is_long: bool,
@@ -49,14 +55,16 @@ pub(super) struct Track {
 impl Track {
     pub fn new(attempt: AttemptId, stage: StageId, node: NodeId, since: Time, is_backup: bool) -> Self {
         let (backups, doubts, is_stopping, is_long, norm, io, progress) = Default::default();
-        let [done, reports, cpu_time, active_at, longest_pause] = [0.0; 5];
+        let [elapsed, done, reports, cpu_time, active_at, longest_pause] = [0.0; 6];
         let trend = Trend::STEADY;
         Self {
             attempt,
             stage,
             node,
             since,
+            elapsed,
             is_backup,
+            has_had_twin: is_backup,
             backups,
             doubts,
             is_stopping,
@@ -122,15 +130,21 @@ impl Track {
         self.trend.drop < DROPPED
     }
 
+    /// Its agent's measure of its run time is exact, but may be stale or never come.
     #[inline]
-    pub fn age(&self, now: Time) -> f32 {
-        (now - self.since).as_secs_f64() as f32
+    pub fn advance(&mut self, now: Time) {
+        self.elapsed = self.run_time().max((now - self.since - START_UP).as_secs_f64() as f32);
     }
 
-    /// How long it had run at its last signal, which leaves out the time that starting it took.
+    /// As of its last signal.
     #[inline]
-    pub fn run_time(&self) -> f32 {
+    fn run_time(&self) -> f32 {
         self.io.at() as f32
+    }
+
+    #[inline]
+    pub fn has_no_traffic(&self) -> bool {
+        self.io.last() <= STOPPED * self.io.mean()
     }
 
     /// Its mean progress in a second, if it reports any.
@@ -154,7 +168,7 @@ impl Track {
     #[inline]
     pub fn projection(&self) -> Option<(f32, f32)> {
         let whole = 1.0 / (self.rate()? * self.trend.surge);
-        let unreported = (self.run_time() - self.progress.at() as f32).max(0.0);
+        let unreported = (self.elapsed - self.progress.at() as f32).max(0.0);
         Some(((whole * (1.0 - self.done) - unreported).max(0.0), whole))
     }
 
@@ -163,7 +177,7 @@ impl Track {
     pub fn is_stalled(&self) -> bool {
         const SHORTEST: f32 = 5.0;
         const PAUSES: f32 = 5.0;
-        self.done > 0.0 && self.run_time() - self.active_at > SHORTEST.max(PAUSES * self.longest_pause)
+        self.done > 0.0 && self.elapsed - self.active_at > SHORTEST.max(PAUSES * self.longest_pause)
     }
 
     /// Whether it keeps at least half as many CPUs busy as siblings that compute.

@@ -34,11 +34,11 @@ impl Watch {
         books.cohorts.extend(earlier.cohorts.drain().filter(|(stage, _)| state.stage(*stage).is_some()));
         books.cohorts.values_mut().for_each(|cohort| cohort.running.clear());
         for attempt in state.attempts().filter(|attempt| !attempt.is_queued) {
-            let Attempt { id, task, charge, since, is_backup, stop, .. } = *attempt;
+            let Attempt { id, task, charge, since, is_backup, has_won, stop, .. } = *attempt;
             let new = || Track::new(id, task.stage_id(), charge.node, since, is_backup);
             let mut track = earlier.tracks.remove(id).unwrap_or_else(new);
-            track.is_stopping = stop.is_some();
-            track.backups = track.backups.max(state.twin(id).is_some().into());
+            track.is_stopping = stop.is_some() || has_won;
+            track.has_had_twin |= state.twin(id).is_some();
             books.start(track, state);
         }
         Self { replica, books }
@@ -68,10 +68,14 @@ impl Books {
             Change::Ended(ending) => self.end(ending, state.time()),
             Change::Twinned { original, backup, .. } => {
                 let is_long = self.tracks.get(*original).is_some_and(|track| track.is_long);
-                self.edit(*original, |track| track.backups = track.backups.saturating_add(1));
+                self.edit(*original, |track| {
+                    (track.backups, track.has_had_twin) = (track.backups.saturating_add(1), true)
+                });
                 self.edit(*backup, |track| track.is_long = is_long);
             }
-            Change::Stopping { attempt, .. } => self.edit(*attempt, |track| track.is_stopping = true),
+            Change::Stopping { attempt, .. } | Change::Won(attempt) => {
+                self.edit(*attempt, |track| track.is_stopping = true)
+            }
             Change::JobFinished(job) => {
                 for stage in state.job(*job).into_iter().flat_map(Job::stage_ids) {
                     self.cohorts.entry(stage).and_modify(|cohort| {
