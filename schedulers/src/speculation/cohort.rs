@@ -21,6 +21,8 @@ const LONGEST_WAIT: Span = Span::from_secs(30);
 /// A review of a large stage puts the next off by this much for each task, unless one has slowed down.
 const REST_PER_TASK: Span = Span::from_millis(5);
 const LONGEST_REST: Span = Span::from_secs(5);
+/// Whatever its size, a review costs as much as so many members do.
+const FIXED_COST: usize = 6;
 const FEWEST_PEERS: usize = 2;
 
 /// How an attempt did, or is doing.
@@ -166,7 +168,7 @@ impl Cohort {
         self.review_soon();
     }
 
-    /// Gives each running task its norm, and hears what the ended ones say of their nodes. Returns how many it has seen.
+    /// Gives each running task its norm, and hears what the ended ones say of their nodes. Returns its cost.
     pub fn review(
         &mut self,
         (room, now): (&Room, Time),
@@ -241,11 +243,11 @@ impl Cohort {
         self.file_parting();
         self.groups = None;
         self.rests_until = now + Span(REST_PER_TASK.0 * members.len() as i64).min(LONGEST_REST).min(youngest);
-        self.review_at = match self.running.is_empty() {
+        self.review_at = match self.running.is_empty() || members.len() == 1 {
             true => Time::NEVER,
             false => self.rests_until.max(now + youngest.times(0.25).min(LONGEST_WAIT)),
         };
-        members.len()
+        members.len() + FIXED_COST
     }
 
     fn muster(&mut self, tracks: &Tracks, bench: &mut Bench) {

@@ -43,8 +43,8 @@ use crate::Update;
 
 /// With nothing to watch for so long it drops its replica, which would cost a cell that never speculates.
 const DOZES_AFTER: Span = Span::from_secs(300);
-/// Of the members of cohorts. Reviews beyond it wait for the next pass.
-const REVIEWED_PER_PASS: usize = 200_000;
+/// In members of cohorts. Reviews beyond it wait for the next pass.
+const REVIEWED_PER_PASS: usize = 140_000;
 
 /// A straggler that has no backup.
 #[derive(Clone, Debug, PartialEq)]
