@@ -33,12 +33,20 @@ struct Sample {
     bandwidth: Option<f32>,
     cpus: Option<f32>,
     run_time: f32,
+    is_odd: bool,
 }
 
 impl Sample {
     fn of(track: &Track) -> Self {
         let [rate, bandwidth] = [track.rate(), track.bandwidth()].map(|mean| Some(mean? * track.trend.surge));
-        Self { node: track.node, rate, bandwidth, cpus: track.cpus(), run_time: track.elapsed }
+        Self {
+            node: track.node,
+            rate,
+            bandwidth,
+            cpus: track.cpus(),
+            run_time: track.elapsed,
+            is_odd: track.is_odd,
+        }
     }
 }
 
@@ -157,7 +165,14 @@ impl Cohort {
                 let run_time = usage.run_time.max(Span::from_millis(1)).as_secs_f64() as f32;
                 let bandwidth = (usage.io.0 > 0).then(|| usage.io.0 as f32 / run_time);
                 let cpus = Some(usage.cpu_time.as_secs_f64() as f32 / run_time);
-                Sample { node: track.node, rate: Some(1.0 / run_time), bandwidth, cpus, run_time }
+                Sample {
+                    node: track.node,
+                    rate: Some(1.0 / run_time),
+                    bandwidth,
+                    cpus,
+                    run_time,
+                    is_odd: track.is_odd,
+                }
             },
         );
         self.successes += usize::from(usage.is_some());
@@ -232,7 +247,8 @@ impl Cohort {
                         youngest = youngest.min(now - tracks.all[*at].since);
                     }
                     Role::Parting
-                        if let Some(lag) = norm.lag(sample.rate, sample.bandwidth, sample.run_time) =>
+                        if let Some(lag) = norm.lag(sample.rate, sample.bandwidth, sample.run_time)
+                            && !(sample.is_odd && lag.is_behind()) =>
                     {
                         health.hear_ended(node, norm.witness(lag, sample.run_time));
                     }

@@ -71,6 +71,8 @@ pub(super) struct Verdict {
     /// The tasks that have been heard since it was last shown to be sound, counting the running ones once.
     pub witnesses: u32,
     heard: Time,
+    /// What was heard then showed by itself that it is sound.
+    is_vouched_for: bool,
 }
 
 impl Verdict {
@@ -82,10 +84,16 @@ impl Verdict {
         was_sound: false,
         witnesses: 0,
         heard: Time(0),
+        is_vouched_for: false,
     };
 
     pub fn is_sound(&self) -> bool {
         self.was_sound && self.slow_since.is_none()
+    }
+
+    #[inline]
+    pub fn is_sound_now(&self, now: Time) -> bool {
+        self.is_vouched_for && self.heard == now
     }
 
     /// In seconds. What has lasted long is expected to last as long again.
@@ -211,7 +219,10 @@ impl Record {
 
         let mut losses: Levels = std::array::from_fn(|at| self.past[at] + present[at]);
         let verdict = &mut self.verdict;
-        if least(&losses[first_slow..]) - least(&losses[..first_slow]) >= CLEARS {
+        let clears = |losses: &Levels| least(&losses[first_slow..]) - least(&losses[..first_slow]) >= CLEARS;
+        verdict.is_vouched_for =
+            clears(&losses) && clears(&std::array::from_fn(|at| parting[at] + present[at]));
+        if clears(&losses) {
             (verdict.slow_since, verdict.was_sound, self.past_witnesses) = (None, true, 0);
         }
         verdict.witnesses = self.past_witnesses.saturating_add(std::mem::take(&mut self.present_witnesses));

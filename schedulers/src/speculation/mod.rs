@@ -34,6 +34,7 @@ use self::estimates::Calibration;
 use self::health::Health;
 pub use self::kmeans::{Groups, Point};
 use self::launch::Budget;
+use self::norm::Lag;
 pub use self::settings::SpeculationSpec;
 use self::symptoms::Diagnosis;
 use self::targets::Targets;
@@ -44,7 +45,7 @@ use crate::Update;
 /// With nothing to watch for so long it drops its replica, which would cost a cell that never speculates.
 const DOZES_AFTER: Span = Span::from_secs(300);
 /// In members of cohorts. Reviews beyond it wait for the next pass.
-const REVIEWED_PER_PASS: usize = 140_000;
+const REVIEWED_PER_PASS: usize = 120_000;
 
 /// A straggler that has no backup.
 #[derive(Clone, Debug, PartialEq)]
@@ -140,7 +141,7 @@ impl Speculator {
         if self.spec.enabled {
             watch.books.tracks.all.iter_mut().for_each(|track| track.advance(now));
             self.review(&mut watch, now);
-            let (slow, suspects) = self.survey(&watch, now);
+            let (slow, suspects) = self.survey(&mut watch, now);
             let room = watch.replica.state().room();
             oversight.slow_nodes = watch.books.nodes.set_aside(&slow, &self.health, &self.spec, (room, now));
             self.diagnose(&mut watch, suspects, now);
@@ -176,17 +177,24 @@ impl Speculator {
     }
 
     /// Hears what every task says of its node. Returns the slow nodes, and the attempts that need a closer look.
-    fn survey(&mut self, watch: &Watch, now: Time) -> (Vec<NodeId>, Vec<(StageId, AttemptId)>) {
-        let (Books { tracks, nodes, .. }, state) = (&watch.books, watch.replica.state());
+    fn survey(&mut self, watch: &mut Watch, now: Time) -> (Vec<NodeId>, Vec<(StageId, AttemptId)>) {
+        let (Books { tracks, nodes, .. }, state) = (&mut watch.books, watch.replica.state());
         let (slow_log, mut suspects) = (self.spec.slow_speed().ln(), Vec::new());
-        for track in &tracks.all {
+        let mut behind = Vec::new();
+        for (at, track) in tracks.all.iter().enumerate() {
             let lag = track.lag();
             self.health.hear_running(track.node, track.clue(lag));
+            if !track.is_odd && track.is_steady() && lag.is_some_and(Lag::may_be_behind) {
+                behind.push((at, track.node));
+            }
             if track.is_backup || track.is_stalled() || lag.is_some_and(|lag| lag.log <= slow_log) {
                 suspects.push((track.stage, track.attempt));
             }
         }
         let slow = self.health.judge(now, self.spec.slow_speed());
+        for (at, _) in behind.into_iter().filter(|(_, node)| self.health.of(*node).is_sound_now(now)) {
+            tracks.all[at].is_odd = true;
+        }
         let doubtful = slow.iter().copied().chain(nodes.away()).chain(nodes.weak().iter().copied());
         let attempts =
             doubtful.flat_map(|node| state.attempts_on(node)).filter_map(|attempt| tracks.get(attempt.id));

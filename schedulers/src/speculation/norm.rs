@@ -46,6 +46,22 @@ pub(super) struct Lag {
     pub is_bound: bool,
 }
 
+impl Lag {
+    const BEHIND: f32 = -0.4;
+    const NEARLY_DUE: f32 = 0.35;
+
+    #[inline]
+    pub fn is_behind(self) -> bool {
+        self.log < Self::BEHIND
+    }
+
+    /// A silent task shows that only when it is nearly due, which is when its mates on the node finish.
+    #[inline]
+    pub fn may_be_behind(self) -> bool {
+        self.log < if self.is_bound { Self::NEARLY_DUE } else { Self::BEHIND }
+    }
+}
+
 impl Norm {
     /// A task is slow only if its progress and its bytes both are. Slow progress alone is more data, and few bytes
     /// alone are another phase.
@@ -101,8 +117,9 @@ impl Track {
             variance: (self.trend.error / self.trend.drop).powi(2),
             weight: if has_peers { STRONG * norm.mates.min(INDEPENDENT_TASKS) } else { WEAK } / norm.mates,
         });
-        let level =
-            lag.filter(|_| has_peers || slowdown.is_none()).map(|lag| norm.witness(lag, self.elapsed));
+        let level = lag
+            .filter(|lag| (has_peers || slowdown.is_none()) && !(self.is_odd && lag.is_behind()))
+            .map(|lag| norm.witness(lag, self.elapsed));
         [level, slowdown]
     }
 }

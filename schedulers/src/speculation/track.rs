@@ -11,8 +11,9 @@ pub(super) const LEAST_BANDWIDTH: f32 = 1e6;
 const USABLE_ERROR: f32 = 0.15;
 /// Bytes that come slower than this part of their mean have stopped: the task is in another phase, or has stalled.
 const STOPPED: f32 = 0.03;
-/// A task has slowed down once it is under this part of its best speed.
+/// A task has slowed down once it is under this part of its best speed, and is steady over the second.
 const DROPPED: f32 = 0.6;
+const STEADY: f32 = 0.85;
 /// How far a report moves the smoothed progress, and how far if reports are noisy and bytes can stand in.
 const SMOOTHING: f32 = 0.25;
 const NOISY_SMOOTHING: f32 = 0.05;
@@ -39,6 +40,8 @@ pub(super) struct Track {
     pub is_stopping: bool,
     /// Another attempt of its task has been as slow on another host, so its siblings are no measure of it.
     pub is_long: bool,
+    /// It was behind while other tasks showed its node to be sound, so its being behind says nothing of the node.
+    pub is_odd: bool,
     pub norm: Norm,
     pub trend: Trend,
     io: Meter,
@@ -54,7 +57,7 @@ pub(super) struct Track {
 
 impl Track {
     pub fn new(attempt: AttemptId, stage: StageId, node: NodeId, since: Time, is_backup: bool) -> Self {
-        let (backups, doubts, is_stopping, is_long, norm, io, progress) = Default::default();
+        let (backups, doubts, is_stopping, is_long, is_odd, norm, io, progress) = Default::default();
         let [elapsed, done, reports, cpu_time, active_at, longest_pause] = [0.0; 6];
         let trend = Trend::STEADY;
         Self {
@@ -69,6 +72,7 @@ impl Track {
             doubts,
             is_stopping,
             is_long,
+            is_odd,
             norm,
             trend,
             io,
@@ -123,6 +127,11 @@ impl Track {
             (trend.surge >= least.min(1.0)).then_some(trend)
         };
         by_progress.filter(is_usable).or_else(by_bytes).unwrap_or(Trend::STEADY)
+    }
+
+    #[inline]
+    pub fn is_steady(&self) -> bool {
+        self.trend.drop > STEADY
     }
 
     #[inline]
