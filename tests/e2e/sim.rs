@@ -177,3 +177,18 @@ fn the_comparison_of_policies_shows_what_sharing_gains_and_what_it_left_out() {
     assert!(cluster.read("r.html").contains("<svg"));
     cluster.fails("bench policies --only mixed", 2, "YH1_sub.tr.gz");
 }
+
+#[test]
+fn the_comparison_of_backups_scores_every_baseline_and_times_a_pass() {
+    let cluster = Cluster::empty();
+    let result = cluster
+        .json("bench speculation --only generated,pass --seeds 1 --tasks 400 --passes 2 --report r.html");
+    let runs = result["simulated"]["generated"].as_array().unwrap();
+    let names = Vec::from_iter(runs.iter().map(|run| run["scenario"].as_str().unwrap()));
+    assert_eq!(names[2..], ["none", "hadoop1", "hadoop2", "spark3", "spark4", "late", "mcp", "flexslot"]);
+    assert!(runs[3..].iter().all(|run| run["speculation"]["backups_won"].as_u64() > Some(0)));
+    assert!(runs[2..].iter().all(|run| run["mean_flow_s"].as_f64() > runs[0]["mean_flow_s"].as_f64()));
+    assert_eq!(result["measured"][1]["passes"]["count"], 3);
+    assert!(cluster.read("r.html").contains("<svg"));
+    cluster.fails("bench speculation --only rumen", 2, "19-jobs.trace.json.gz");
+}

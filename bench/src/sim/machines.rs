@@ -130,7 +130,7 @@ impl Machines {
         let running = self.running[attempt.slot()];
         self.gauges.start(attempt, load, usual, running.finishes, now);
         if running.finishes <= running.times_out {
-            self.meters.count_bytes(attempt, load.bytes);
+            self.meters.count_bytes(attempt, load.bytes, (running.finishes - now).times(load.cpus.as_f64()));
         }
     }
 

@@ -13,8 +13,9 @@ impl Meters {
         self.0.insert(attempt, Usage::of_work(seconds, cpus, speeds));
     }
 
-    pub fn count_bytes(&mut self, attempt: AttemptId, bytes: Bytes) {
-        self.0.entry(attempt).or_default().io = bytes;
+    /// It keeps its CPUs busy, unless its profile has been metered.
+    pub fn count_bytes(&mut self, attempt: AttemptId, bytes: Bytes, cpu_time: Span) {
+        self.0.entry(attempt).or_insert(Usage { cpu_time, ..Usage::default() }).io = bytes;
     }
 
     pub fn forget(&mut self, attempt: AttemptId) {

@@ -13,6 +13,7 @@ pub const PLAIN: &str = "scheduler.placement=random scheduler.avoid_conflicts=fa
 pub struct Attempt {
     pub job: String,
     pub stage: String,
+    pub task: u32,
     pub attempt: u32,
     pub queue: String,
     pub node: String,
@@ -21,6 +22,7 @@ pub struct Attempt {
     pub submit: f64,
     pub start: f64,
     pub end: Option<f64>,
+    pub speculative: bool,
     pub outcome: String,
 }
 

@@ -11,3 +11,4 @@ mod pack;
 mod real_data;
 mod reports;
 mod scenarios;
+mod speculation;

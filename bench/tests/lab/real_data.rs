@@ -163,12 +163,23 @@ fn google_2011() {
 fn the_standard_workloads_run_to_their_end() {
     for (scenario, files, jobs) in [
         (include_str!("../../../examples/scenarios/mixed.toml"), &["eagle/YH1_sub.tr.gz"][..], 2910),
-        (include_str!("../../../examples/scenarios/stragglers.toml"), &["eagle/YH1_sub.tr.gz"], 2910),
         (
             include_str!("../../../examples/scenarios/locality.toml"),
             &["swim/FB-2009_samples_24_times_1hr_0.tsv"],
             5894,
         ),
+    ] {
+        let trace = trace(files);
+        let result = plan(scenario, "", Some(&trace)).unwrap().run(1, Observers::default()).unwrap();
+        assert_eq!((result.jobs, result.jobs_succeeded), (jobs, jobs));
+    }
+}
+
+#[test]
+#[ignore = "needs the traces under OHM_TEST_DATA"]
+fn on_stragglers_and_rumen_backups_are_precise_and_waste_under_half_of_mcps() {
+    for (scenario, files, jobs) in [
+        (include_str!("../../../examples/scenarios/stragglers.toml"), &["eagle/YH1_sub.tr.gz"][..], 2910),
         (
             include_str!("../../../examples/scenarios/rumen.toml"),
             &["hadoop/19-jobs.trace.json.gz", "hadoop/19-jobs.topology.json.gz"],
@@ -176,8 +187,13 @@ fn the_standard_workloads_run_to_their_end() {
         ),
     ] {
         let trace = trace(files);
-        let result = plan(scenario, "", Some(&trace)).unwrap().run(1, Observers::default()).unwrap();
-        assert_eq!((result.jobs, result.jobs_succeeded), (jobs, jobs));
+        let run =
+            |settings| plan(scenario, settings, Some(&trace)).unwrap().run(1, Observers::default()).unwrap();
+        let [own, mcp, none] = ["", "baseline=mcp", "speculation.enabled=false"].map(run);
+        assert_eq!([&own, &mcp, &none].map(|run| run.jobs_succeeded), [jobs; 3]);
+        assert!(own.mean_flow_s.unwrap() < 0.8 * none.mean_flow_s.unwrap());
+        let [own, mcp] = [own, mcp].map(|run| run.speculation.unwrap());
+        assert!(own.precision().unwrap() >= 0.9 && 2.0 * own.wasted_cpu_s < mcp.wasted_cpu_s, "{own:?}");
     }
 }
 

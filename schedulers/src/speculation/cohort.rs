@@ -23,6 +23,8 @@ const REST_PER_TASK: Span = Span::from_millis(5);
 const LONGEST_REST: Span = Span::from_secs(5);
 /// Whatever its size, a review costs as much as so many members do.
 const FIXED_COST: usize = 6;
+/// Silent tasks are judged once one in so many of those that are due has finished. The first may just be short ones.
+const QUORUM: usize = 4;
 const FEWEST_PEERS: usize = 2;
 
 /// How an attempt did, or is doing.
@@ -91,11 +93,16 @@ pub(super) struct Trials {
 }
 
 impl Trials {
-    /// So many are allowed, and so many more for each backup that wins.
-    const ALLOWED: u32 = 2;
-
-    pub fn allow_another(self) -> bool {
-        self.made < Self::ALLOWED * (1 + self.won)
+    /// Each backup that wins allows two more.
+    pub fn allow_another(self, norm: &Norm) -> bool {
+        let at_first = match (norm.basis, norm.bandwidth) {
+            // One copy is enough to test an estimate.
+            (Basis::Estimate, _) => 1,
+            // Without bytes, a task with more data looks the same.
+            (_, None) => 2,
+            (_, Some(_)) => 5,
+        };
+        self.made < at_first + 2 * self.won
     }
 }
 
@@ -219,6 +226,9 @@ impl Cohort {
             let usual = references[0].without(None).map(|(log, _)| (-log).exp());
             self.duration = self.duration.into_iter().chain(usual).reduce(f32::min);
         }
+        let is_silent = |member: &&Member| member.sample.rate.is_none() && member.logs[0].is_some();
+        let silent = members.iter().filter(is_silent).count();
+        let has_quorum = QUORUM * self.successes >= self.successes + silent;
         let mut youngest = Span::from_secs(3600);
         for (at, group) in groups.enumerate() {
             let node = group[0].sample.node;
@@ -232,12 +242,16 @@ impl Cohort {
             };
             let slowness = self.model.slowness(room.node(node).spec.speeds);
             let here = |usual: Option<(f32, f32)>| usual.map(|(log, _)| log.exp() / slowness);
+            let Reference { variance, core_variance, .. } = references[usize::from(bandwidth.is_some())];
             let norm = Norm {
                 basis,
                 rate: here(rate),
                 bandwidth: here(bandwidth),
+                is_settled: has_quorum || basis == Basis::Estimate,
                 drop,
-                variances: [references[usize::from(bandwidth.is_some())].variance, error],
+                variances: [variance, error],
+                // Silent tasks that are late are all alike, which makes the core seem narrow.
+                spread: (error + if silent > 0 { variance } else { core_variance }).sqrt(),
                 mates: group.iter().filter(|member| !matches!(member.role, Role::Past)).count() as f32,
             };
             for Member { sample, role, .. } in group {

@@ -9,11 +9,13 @@ use super::symptoms::{Case, Diagnosis};
 use super::targets::MARGIN;
 use super::track::{Track, Tracks};
 
-/// A straggler must be expected to end so much later than its stage otherwise would.
-const WORTH_STARTING: f32 = 1.05;
-/// The same for its backup to be kept, and for that where nodes have been turning slow.
-const WORTH_KEEPING: f32 = 1.01;
-const WORTH_INSURING: f32 = 0.7;
+/// A straggler gets a backup if it is expected to need this part of the time until its stage's end.
+const WORTH_STARTING: f32 = 0.95;
+/// A backup is kept while its original needs this part of the time until the stage's end, or the second part where
+/// nodes have been turning slow. It may there trail by so many times a usual spell, or what its original has left.
+const WORTH_KEEPING: f32 = 0.9;
+const WORTH_INSURING: f32 = 0.3;
+const MAY_TRAIL: f32 = 3.0;
 /// A backup is recalled once so many passes in a row have found no use in it.
 const DOUBTS: u8 = 4;
 /// In seconds. A backup that has run for less gives way however far ahead it is.
@@ -135,18 +137,21 @@ impl Diagnosis<'_> {
         });
         let is_known = their_case.is_some() || original.projection().is_some();
         // The original's node may be the next to turn slow, and a backup that is close behind would then win.
-        let insures =
-            self.health.is_fickle(self.now) && own - theirs < theirs.min(USUAL_SPELL.as_secs_f64() as f32);
-        let worth = if insures { WORTH_INSURING } else { WORTH_KEEPING };
-        if is_known && their_case.map_or(theirs, |case| case.left) <= worth * horizon {
+        let insures = self.health.is_fickle(self.now)
+            && own - theirs < MAY_TRAIL * theirs.min(USUAL_SPELL.as_secs_f64() as f32);
+        let at_present = their_case.map_or(theirs, |case| case.left);
+        let is_of_use = match insures {
+            true => at_present > WORTH_INSURING * horizon,
+            false => at_present > own.max(WORTH_KEEPING * horizon) || at_present == f32::INFINITY,
+        };
+        if is_known && !is_of_use {
             return Some(backup.attempt);
         }
         let leads = is_known && theirs > MARGIN * own && backup.elapsed >= SEASONED;
         findings.leading.extend(leads.then_some(backup.attempt));
         // If the backup straggles too, the one that is behind makes way for a third.
         let case = own_case.filter(|case| !case.is_trial() && original.may_have_backup(case))?;
-        (own > MARGIN * case.copy && own > WORTH_STARTING * horizon)
-            .then_some(pair[usize::from(!leads)].attempt)
+        (own > MARGIN * case.copy && own > horizon).then_some(pair[usize::from(!leads)].attempt)
     }
 
     /// A task whose copy lags as it does is just a long one.

@@ -96,10 +96,14 @@ impl Verdict {
         self.is_vouched_for && self.heard == now
     }
 
-    /// In seconds. What has lasted long is expected to last as long again.
+    /// In seconds. What has lasted long may last half as long again. It errs high, since a late job costs more than a backup.
     pub fn stays_slow_for(&self, now: Time) -> f32 {
         let lasted = self.slow_since.map_or(Span::ZERO, |since| now - since);
-        if self.was_sound { lasted.max(USUAL_SPELL).as_secs_f64() as f32 } else { f32::INFINITY }
+        if self.was_sound {
+            lasted.times(0.5).max(USUAL_SPELL.times(2.0)).as_secs_f64() as f32
+        } else {
+            f32::INFINITY
+        }
     }
 
     /// Whether backups keep off it: it may well have been slow when last seen, and that is not long ago.

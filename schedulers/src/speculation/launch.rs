@@ -54,7 +54,8 @@ impl Watch {
         let job = state.job(original.task.job).expect("a live attempt has a job");
         let cohort = self.books.cohorts.get_mut(&original.task.stage_id()).expect("a track has a cohort");
         let (ask, demand) = (job.ask(original.task.stage, now), &room.shape(original.charge.shape).demand);
-        if case.is_trial() && !cohort.trials.allow_another() {
+        let track = self.books.tracks.get(case.attempt).expect("a case has a track");
+        if case.is_trial() && !cohort.trials.allow_another(&track.norm) {
             return Err(Restraint::Futile);
         }
         if budget.backups >= spec.allowance
@@ -63,8 +64,9 @@ impl Watch {
             return Err(Restraint::Budget);
         }
         room.within_limits(&ask).map_err(|_| Restraint::Limit)?;
+        let standard = case.copy / cohort.model.slowness(self.books.nodes.usual_speeds());
         let (charge, copy) = targets
-            .best((room, &mut self.books.locality), (job, original), cohort.model, case.copy)
+            .best((room, &mut self.books.locality), (job, original), cohort.model, standard)
             .ok_or(Restraint::NoRoom)?;
         if case.left <= MARGIN * copy {
             return Err(Restraint::NoWin);

@@ -30,10 +30,14 @@ pub(super) struct Norm {
     pub basis: Basis,
     pub rate: Option<f32>,
     pub bandwidth: Option<f32>,
+    /// Enough siblings have finished, or none has and there is an estimate, so that a silent task can be called late.
+    pub is_settled: bool,
     /// How far its peers have slowed down from their best.
     pub drop: f32,
     /// Of the logarithm of a task's speed about the norm, and of the norm itself.
     pub variances: [f32; 2],
+    /// The standard deviation of a sound task's lag.
+    pub spread: f32,
     /// The stage's tasks on its node, which share the norm's error.
     pub mates: f32,
 }
@@ -70,8 +74,9 @@ impl Norm {
         let part = |own: Option<f32>, usual: Option<f32>| Some(own? / usual?);
         let (by_rate, by_bytes) = (part(rate, self.rate), part(bandwidth, self.bandwidth));
         // All that is known of the progress of a silent task is that it has not finished.
-        let at_most = part(Some(1.0 / run_time), self.rate)
-            .filter(|_| rate.is_none() && (by_bytes.is_none() || self.basis != Basis::Peers));
+        let at_most = part(Some(1.0 / run_time), self.rate).filter(|_| {
+            self.is_settled && rate.is_none() && (by_bytes.is_none() || self.basis != Basis::Peers)
+        });
         let measured = [by_rate, by_bytes].into_iter().flatten().reduce(f32::max);
         let is_bound = at_most > measured;
         Some(Lag { log: if is_bound { at_most } else { measured }?.ln(), is_bound })
@@ -85,12 +90,6 @@ impl Norm {
         };
         let variance = self.variances[0] + self.mates * self.variances[1] + (START_UP / run_time).powi(2);
         Witness { log_speed: lag.log, is_bound: lag.is_bound, variance, weight: together / self.mates }
-    }
-
-    /// The standard deviation of a sound task's lag.
-    #[inline]
-    pub fn spread(&self) -> f32 {
-        (self.variances[0] + self.variances[1]).sqrt()
     }
 }
 

@@ -32,6 +32,8 @@ pub(super) struct Reference {
     totals: [f64; 2],
     /// Of a task about its node's mean.
     pub variance: f32,
+    /// No more than that, and not widened by one odd task among a few.
+    pub core_variance: f32,
     scratch: Vec<f32>,
 }
 
@@ -65,6 +67,7 @@ impl Reference {
                 / (freedom.max(0.0) + GUESS_WEIGHT)
         };
         self.variance = if freedom > GUESS_WEIGHT { shrunk(within) } else { shrunk(overall) };
+        self.core_variance = self.variance.min(shrunk(overall));
         self.totals = [0.0; 2];
         for group in &mut self.groups {
             let chance = group.weight;

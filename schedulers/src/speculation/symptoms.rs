@@ -27,7 +27,7 @@ pub(super) struct Case {
     /// At its present speed, and if its node may recover.
     pub left: f32,
     pub expected_left: f32,
-    /// How long a copy would take on a standard node.
+    /// How long a copy would take on a node of the usual speeds.
     pub copy: f32,
 }
 
@@ -73,14 +73,15 @@ impl Diagnosis<'_> {
         if track.is_stopping || self.now - track.since < self.spec.min_run_time {
             return None;
         }
+        let usual_slowness = cohort.model.slowness(self.nodes.usual_speeds());
         let projected = track.rate().map(|rate| 1.0 / rate / slowness);
-        let endless = |symptom, copy| Case {
+        let endless = |symptom, copy: f32| Case {
             attempt,
             symptom,
             speed: 0.0,
             left: f32::INFINITY,
             expected_left: f32::INFINITY,
-            copy,
+            copy: copy * usual_slowness,
         };
         if self.nodes.is_out_of_touch(track.node, self.now) {
             return Some(endless(Symptom::Unreachable, projected.or(cohort.duration).unwrap_or(age)));
@@ -94,7 +95,7 @@ impl Diagnosis<'_> {
         let verdict = self.health.of(track.node);
         let is_slow = |speed: f32| speed <= self.spec.slow_speed();
         let lag = track.lag().map(|lag| lag.log.exp());
-        let declared = cohort.model.slowness(self.nodes.usual_speeds()) / slowness;
+        let declared = usual_slowness / slowness;
         let is_apart = |cohort: &mut Cohort| cohort.sets_apart(track, tracks, self.spec.gap.as_f64() as f32);
         let (symptom, speed) = if verdict.chance >= CERTAIN
             || verdict.chance >= LIKELY && lag.is_some_and(is_slow) && is_apart(cohort)
@@ -103,7 +104,7 @@ impl Diagnosis<'_> {
         } else if is_slow(declared) {
             (Symptom::SlowNode, 1.0)
         } else {
-            self.outlier(track, cohort).filter(|_| is_apart(cohort))?
+            self.outlier(track, cohort).filter(|_| track.norm.basis == Basis::Estimate || is_apart(cohort))?
         };
         let (left, whole) = track.projection().or_else(|| {
             // Its siblings on sound nodes have run as long as it, and have not finished either.
@@ -111,10 +112,11 @@ impl Diagnosis<'_> {
             let whole = cohort.duration.map(|usual| usual * slowness).or(at_least)? / speed;
             Some((if symptom == Symptom::Overdue { age } else { (whole - age).max(age / 2.0) }, whole))
         })?;
-        let copy = match (symptom, cohort.duration) {
-            (Symptom::Overdue, Some(usual)) => usual,
-            _ => whole * speed / slowness,
-        };
+        let copy = usual_slowness
+            * match (symptom, cohort.duration) {
+                (Symptom::Overdue, Some(usual)) => usual,
+                _ => whole * speed / slowness,
+            };
         let slow_for =
             if symptom == Symptom::SlowNode { verdict.stays_slow_for(self.now) } else { f32::INFINITY };
         let expected_left = if left > slow_for { slow_for + (left - slow_for) * speed } else { left };
@@ -125,7 +127,7 @@ impl Diagnosis<'_> {
     fn outlier(&self, track: &Track, cohort: &Cohort) -> Option<(Symptom, f32)> {
         let (lag, is_silent) = (track.lag().map(|lag| lag.log.exp()), track.rate().is_none());
         let is_beyond = |speed: f32, (factor, deviations): (f32, f32)| {
-            speed * factor.max((deviations * track.norm.spread()).exp()) <= 1.0
+            speed * factor.max((deviations * track.norm.spread).exp()) <= 1.0
         };
         if !is_silent {
             let bounds = if track.norm.basis == Basis::Estimate {
@@ -139,7 +141,8 @@ impl Diagnosis<'_> {
         // One that moves bytes as fast as the rest has more data. One that computes as hard as they do may have.
         let has_more_data =
             track.norm.bandwidth.is_some() && lag.is_some_and(|speed| speed > self.spec.slow_speed());
-        let patience = if track.computes_like(cohort.cpus) { 2.0 } else { 1.0 };
+        let patience =
+            if track.norm.basis != Basis::Estimate && track.computes_like(cohort.cpus) { 2.0 } else { 1.0 };
         (!has_more_data && !track.is_long && is_beyond(at_most * patience, OVERDUE))
             .then_some((Symptom::Overdue, at_most))
     }
