@@ -78,3 +78,32 @@ fn no_number_is_used_twice() {
         }
     }
 }
+
+#[test]
+fn either_of_a_pair_can_be_recalled_but_never_both() {
+    for first in [0, 1] {
+        let (mut f, job, ids) = twins();
+        let recalled = vec![ids[first], ids[1 - first]];
+        f.step(|cell| cell.oversee(&Oversight { recalled, ..Oversight::default() }));
+        let stops = [first, 1 - first].map(|at| f.attempts(job)[at].stop);
+        assert_eq!(stops, [Some(StopReason::Evicted), None]);
+        f.step(|cell| cell.end(ids[first], Exit::Stopped.into()));
+        assert!(f.counts(job) == [0, 1, 0, 0, 0] && !f.state().is_spare(&f.attempts(job)[0]));
+    }
+}
+
+#[test]
+fn only_a_node_that_was_set_aside_as_slow_is_restored() {
+    let (mut f, _, ids) = twins();
+    f.step(|cell| cell.end(ids[1], Exit::NodeFault("the disk is full".into()).into()));
+    let slow_nodes = [2, 99].map(|node| (NodeId(node), Milli(200), seconds(60))).into();
+    f.step(|cell| cell.oversee(&Oversight { slow_nodes, ..Oversight::default() }));
+    let causes = |f: &Fixture| {
+        [1, 2].map(|node| f.state().room().node(NodeId(node)).status.set_aside.map(|own| own.cause))
+    };
+    assert_eq!(causes(&f), [Some(Misconduct::LaunchFailed), Some(Misconduct::Slow(Milli(200)))]);
+    f.step(|cell| {
+        cell.oversee(&Oversight { restored: [1, 2, 99].map(NodeId).into(), ..Oversight::default() })
+    });
+    assert_eq!(causes(&f), [Some(Misconduct::LaunchFailed), None]);
+}

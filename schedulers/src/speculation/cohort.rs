@@ -40,7 +40,7 @@ struct Sample {
 
 impl Sample {
     fn of(track: &Track) -> Self {
-        let [rate, bandwidth] = [track.rate(), track.bandwidth()].map(|mean| Some(mean? * track.trend.surge));
+        let [rate, bandwidth] = track.speeds();
         Self {
             node: track.node,
             rate,
@@ -202,14 +202,18 @@ impl Cohort {
         self.muster(tracks, bench);
         let estimate = self.estimate.map(|estimate| calibration.corrected(estimate));
         self.measure(room, health, estimate.map(|(seconds, _)| seconds), bench);
-        let drop = |member: &Member| match member.role {
-            Role::Running(at) if member.sample.run_time > 0.0 => Some(tracks.all[at].trend.drop),
-            Role::Running(_) | Role::Parting | Role::Past => None,
-        };
+        let steady = self.running.iter().filter_map(|id| tracks.get(*id)).filter(|track| track.is_steady());
+        let frontier = [false, true].map(|reports| {
+            steady
+                .clone()
+                .filter(|track| track.rate().is_some() == reports)
+                .map(Track::position)
+                .fold(0.0, f32::max)
+        });
         let is_peer = |member: &&Member| {
             matches!(member.role, Role::Running(_)) && member.logs[usize::from(self.moves_data)].is_some()
         };
-        let (drop, peers) = (bench.median(drop).unwrap_or(1.0), bench.members.iter().filter(is_peer).count());
+        let peers = bench.members.iter().filter(is_peer).count();
 
         let Bench { members, references, .. } = bench;
         members.sort_unstable_by_key(|member| member.sample.node);
@@ -248,7 +252,7 @@ impl Cohort {
                 rate: here(rate),
                 bandwidth: here(bandwidth),
                 is_settled: has_quorum || basis == Basis::Estimate,
-                drop,
+                frontier,
                 variances: [variance, error],
                 // Silent tasks that are late are all alike, which makes the core seem narrow.
                 spread: (error + if silent > 0 { variance } else { core_variance }).sqrt(),

@@ -12,6 +12,7 @@ const INDEPENDENT_TASKS: f32 = 3.0;
 const WEAK: f32 = 2.5;
 /// In seconds. A run time is uncertain by about as much.
 const START_UP: f32 = 0.2;
+const OVERTAKEN: f32 = 1.02;
 
 /// What a norm comes from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -32,8 +33,8 @@ pub(super) struct Norm {
     pub bandwidth: Option<f32>,
     /// Enough siblings have finished, or none has and there is an estimate, so that a silent task can be called late.
     pub is_settled: bool,
-    /// How far its peers have slowed down from their best.
-    pub drop: f32,
+    /// The furthest that a running sibling has come without slowing down: of the silent ones, and of the rest.
+    pub frontier: [f32; 2],
     /// Of the logarithm of a task's speed about the norm, and of the norm itself.
     pub variances: [f32; 2],
     /// The standard deviation of a sound task's lag.
@@ -94,12 +95,23 @@ impl Norm {
 }
 
 impl Track {
-    /// Only peers can show that a slowdown is not a phase that every task has.
+    /// Whether a peer has come past this point at full speed. Until one has, a slowdown may be a phase of every task.
+    #[inline]
+    fn is_overtaken(&self) -> bool {
+        self.norm.basis == Basis::Peers
+            && self.norm.frontier[usize::from(self.rate().is_some())] > OVERTAKEN * self.position()
+    }
+
+    /// Its progress and bytes in a second, as far as a change in them can be trusted.
+    #[inline]
+    pub fn speeds(&self) -> [Option<f32>; 2] {
+        let surge = if self.is_overtaken() { self.trend.surge } else { self.trend.surge.max(1.0) };
+        [self.rate(), self.bandwidth()].map(|mean| Some(mean? * surge))
+    }
+
     #[inline]
     pub fn lag(&self) -> Option<Lag> {
-        let surge =
-            if self.norm.basis == Basis::Peers { self.trend.surge } else { self.trend.surge.max(1.0) };
-        let [rate, bandwidth] = [self.rate(), self.bandwidth()].map(|mean| Some(mean? * surge));
+        let [rate, bandwidth] = self.speeds();
         let lag =
             self.norm.lag(rate, bandwidth, self.elapsed).filter(|_| self.elapsed > 0.0 && !self.is_long)?;
         // Bytes that have stopped coming were its start, and say no more than its not having finished.
@@ -110,8 +122,9 @@ impl Track {
     #[inline]
     pub fn clue(&self, lag: Option<Lag>) -> Clue {
         let (norm, has_peers) = (&self.norm, self.norm.basis == Basis::Peers);
-        let slowdown = (self.has_dropped() && norm.mates > 0.0).then(|| Witness {
-            log_speed: (self.trend.drop / if has_peers { norm.drop } else { 1.0 }).ln(),
+        let is_telling = self.has_dropped() && norm.mates > 0.0 && (!has_peers || self.is_overtaken());
+        let slowdown = is_telling.then(|| Witness {
+            log_speed: self.trend.drop.ln(),
             is_bound: true,
             variance: (self.trend.error / self.trend.drop).powi(2),
             weight: if has_peers { STRONG * norm.mates.min(INDEPENDENT_TASKS) } else { WEAK } / norm.mates,

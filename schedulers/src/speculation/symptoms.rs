@@ -74,7 +74,7 @@ impl Diagnosis<'_> {
             return None;
         }
         let usual_slowness = cohort.model.slowness(self.nodes.usual_speeds());
-        let projected = track.rate().map(|rate| 1.0 / rate / slowness);
+        let projected = track.promised().map(|whole| whole / slowness);
         let endless = |symptom, copy: f32| Case {
             attempt,
             symptom,

@@ -162,6 +162,17 @@ impl Track {
         (self.done > 0.0).then(|| self.done / self.progress.at() as f32)
     }
 
+    /// How far it has come: its progress, or else its bytes.
+    #[inline]
+    pub fn position(&self) -> f32 {
+        if self.done > 0.0 { self.done } else { self.io.total() as f32 }
+    }
+
+    /// How long all of it would have taken, at its mean rate until it last got anywhere.
+    pub fn promised(&self) -> Option<f32> {
+        (self.done > 0.0).then(|| self.active_at / self.done)
+    }
+
     /// Its mean bytes in a second.
     #[inline]
     pub fn bandwidth(&self) -> Option<f32> {

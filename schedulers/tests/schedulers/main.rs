@@ -12,5 +12,6 @@ mod policies;
 mod preemption;
 mod round;
 mod sharing;
+mod speculation;
 mod threads;
 mod weighted;
