@@ -19,7 +19,8 @@ pub struct Schedulers {
     /// Locked for the whole of a replacement, so that there is one at a time.
     seatings: Mutex<Vec<Seating>>,
     /// None during a replacement.
-    pool: Mutex<Option<(Pool, Overseer)>>,
+    pool: Mutex<Option<Pool>>,
+    overseer: Overseer,
 }
 
 impl Schedulers {
@@ -29,8 +30,16 @@ impl Schedulers {
         lineup: Lineup,
         seatings: Vec<Seating>,
     ) -> Result<Self> {
-        let pool = Some(start_threads(&shared, &lineup, &seatings)?).into();
-        Ok(Self { shared, metrics, lineup: ArcSwap::from_pointee(lineup), seatings: seatings.into(), pool })
+        let pool = Some(Pool::start(&shared, seatings.clone())?).into();
+        let overseer = Overseer::start(&shared, lineup.speculation().clone())?;
+        Ok(Self {
+            shared,
+            metrics,
+            lineup: ArcSwap::from_pointee(lineup),
+            seatings: seatings.into(),
+            pool,
+            overseer,
+        })
     }
 
     pub fn lineup(&self) -> Arc<Lineup> {
@@ -45,24 +54,20 @@ impl Schedulers {
         drop(old);
         let installed = self.shared.edit(|cell| lineup.install(cell)).map(|new| {
             *seatings = new;
+            self.overseer.configure(lineup.speculation().clone());
             self.lineup.store(Arc::new(lineup.clone()));
         });
         self.metrics.seat(&seatings);
-        *self.pool.lock() = Some(start_threads(&self.shared, &self.lineup(), &seatings)?);
+        *self.pool.lock() = Some(Pool::start(&self.shared, seatings.clone())?);
         Ok(installed?)
     }
 
     pub fn hear(&self, signals: Vec<Signal>) {
-        if let Some((_, overseer)) = &*self.pool.lock() {
-            overseer.hear(signals);
-        }
+        self.overseer.hear(signals);
     }
 
-    /// During a replacement there is no answer.
     pub fn stragglers(&self, job: JobId, answer: impl FnOnce(Vec<Straggler>) + Send + 'static) {
-        if let Some((_, overseer)) = &*self.pool.lock() {
-            overseer.stragglers(job, answer);
-        }
+        self.overseer.stragglers(job, answer);
     }
 
     pub fn explain(
@@ -72,16 +77,8 @@ impl Schedulers {
         answer: impl FnOnce(Option<Explanation>) + Send + 'static,
     ) {
         match &*self.pool.lock() {
-            Some((pool, _)) => pool.explain(scheduler, stage, answer),
+            Some(pool) => pool.explain(scheduler, stage, answer),
             None => answer(None),
         }
     }
-}
-
-fn start_threads(
-    shared: &Arc<SharedCell>,
-    lineup: &Lineup,
-    seatings: &[Seating],
-) -> Result<(Pool, Overseer)> {
-    Ok((Pool::start(shared, seatings.to_vec())?, Overseer::start(shared, lineup.speculation().clone())?))
 }

@@ -87,11 +87,11 @@ impl Gauges {
     }
 
     pub fn note_backup(&mut self, original: AttemptId) {
-        let straggles = self.get_mut(original).is_some_and(|gauge| {
-            gauge.has_had_backup = true;
-            gauge.straggles
-        });
-        self.score.get_or_insert_default().backups_of_stragglers += u64::from(straggles);
+        let Some(gauge) = self.get_mut(original) else { return };
+        let is_first = !std::mem::replace(&mut gauge.has_had_backup, true) && !gauge.load.is_backup;
+        let (straggles, score) = (gauge.straggles, self.score.get_or_insert_default());
+        score.tasks_backed_up += u64::from(is_first);
+        score.tasks_rightly_backed_up += u64::from(is_first && straggles);
     }
 
     /// Returns how long it ran, and all its bytes.

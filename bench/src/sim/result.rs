@@ -60,7 +60,9 @@ impl RunResult {
 pub struct SpeculationResult {
     pub backups: u64,
     pub backups_won: u64,
-    pub backups_of_stragglers: u64,
+    /// First attempts that had a backup, and those that straggled by the time of their first.
+    pub tasks_backed_up: u64,
+    pub tasks_rightly_backed_up: u64,
     pub stragglers: u64,
     pub stragglers_backed_up: u64,
     /// How often a node was set aside as slow, and how often one of those was not.
@@ -73,7 +75,7 @@ pub struct SpeculationResult {
 
 impl SpeculationResult {
     pub fn precision(&self) -> Option<f64> {
-        part(self.backups_of_stragglers, self.backups)
+        part(self.tasks_rightly_backed_up, self.tasks_backed_up)
     }
 
     pub fn recall(&self) -> Option<f64> {

@@ -81,7 +81,7 @@ impl Findings {
         let plotted = |column: &&Column| [">Precision", ">Wasted CPU"].contains(&column.0);
         let body = html! {
             p { "Flow is the time from a job's submission to its end. A straggler is an attempt that a new copy on a sound node would at some time have beaten. "
-                "Precision is the part of the backups that were of stragglers, and recall the part of the stragglers that got one. "
+                "Precision is the part of the tasks given a backup that were stragglers by then, and recall the part of the stragglers that got one. "
                 "Wasted CPU is the part of all CPU time that went to attempts which lost or gave way. A line through a bar is the range of the seeds. "
                 (self.notes().join(" ")) }
             @for study in &self.studies.done {

@@ -202,6 +202,48 @@ fn a_job_that_can_run_nowhere_else_gets_a_node_that_was_set_aside() {
 }
 
 #[test]
+fn a_node_that_was_set_aside_comes_back_when_nothing_else_comes_free() {
+    let filler = job("name = 'filler'; at = 140; count = 20; duration = 10000");
+    let later = job("name = 'later'; at = 150; duration = 1");
+    let (_, attempts) =
+        follow(&cell(6, 4, 1, &(backed("count = 16; duration = 100") + &filler + &later)), "", None);
+    let start = attempts.iter().find(|own| own.job == "later").unwrap().start;
+    assert!((175.0..185.0).contains(&start), "{start}");
+}
+
+#[test]
+fn no_sound_node_is_set_aside_for_an_outage_far_input_or_wrong_estimates() {
+    let event = |at, action| format!("[[event]]\nat = {at}\nnode = 'n-0'\naction = '{action}'\n");
+    let outage = backed("count = 16; duration = 20") + &event(5, "down") + &event(100, "up");
+    let far = backed("count = 16; duration = 20; inputs = [{ size = '4G', nodes = ['n-0', 'n-1', 'n-2'] }]");
+    let estimates = backed("duration = 100; estimate = 30").repeat(8);
+    for (jobs, settings) in [outage, far, estimates].iter().flat_map(|jobs| [(jobs, ""), (jobs, SILENT)]) {
+        let score = run(&cell(6, 4, 0, jobs), settings, 1).speculation.unwrap();
+        assert_eq!(score.nodes_set_aside, 0, "{jobs} {settings}");
+    }
+    assert!(outcome(&cell(6, 4, 0, &backed("duration = 100; estimate = 40").repeat(8)), "").1.is_empty());
+}
+
+#[test]
+fn backups_do_not_take_the_room_that_they_have_made_for_a_large_task() {
+    let large = job("name = 'large'; at = 10; cpu = 4; duration = 10");
+    let (_, attempts) = follow(&cell(6, 4, 2, &(backed("count = 20; duration = 100") + &large)), "", None);
+    assert_eq!(attempts.iter().find(|own| own.job == "large").unwrap().start, 10.0);
+}
+
+#[test]
+fn backups_do_not_give_way_to_work_that_could_not_start_anyhow() {
+    let evictions = |later: &str, settings| {
+        let jobs = backed("count = 12; duration = 100") + &job(&format!("at = 10; duration = 500; {later}"));
+        let (_, attempts) = follow(&cell(6, 6, 1, &jobs), settings, None);
+        assert!(attempts.iter().any(|own| own.speculative && own.outcome == "succeeded"));
+        attempts.iter().filter(|own| own.outcome == "evicted").count()
+    };
+    assert!(evictions("count = 10; max_per_node = 1", "speculation.set_aside=0") <= 1);
+    assert_eq!(evictions("cpu = 6", "queue.name=default queue.limit={cpu=16}"), 0);
+}
+
+#[test]
 fn with_no_slow_node_hardly_any_task_gets_a_backup() {
     let mut rng = ChaCha8Rng::seed_from_u64(1);
     let varied = |at: u32| {

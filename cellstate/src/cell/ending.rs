@@ -170,7 +170,7 @@ impl Cell {
     fn timed(&self, job: &Job, attempt: &Attempt, report: &Report) -> Option<Change> {
         let stage = job.stage(attempt.task.stage);
         let is_sampled = stage.succeeded < ALWAYS_TIMED || stage.succeeded.is_multiple_of(TIMED_ONE_IN);
-        let is_of_use = job.name.is_some() || !stage.waiting.is_empty();
+        let is_of_use = job.name.is_some() || !stage.waiting.is_empty() || stage.spec.rules.speculate;
         if !is_of_use
             || !is_sampled && stage.timing.is_some()
             || stage.spec.rules.estimate.is_some()

@@ -52,6 +52,19 @@ impl Locality {
         }
     }
 
+    /// How long a task takes to read its input on a node.
+    pub fn read_time(
+        &mut self,
+        room: &Room,
+        job: &Job,
+        (stage, task): (StageIndex, TaskIndex),
+        node: NodeId,
+    ) -> Span {
+        let sites = [Site::Node(node), self.around(room, Site::Node(node)), Site::Anywhere];
+        let routes = self.routes(room, job, stage, Some(task)).into_iter();
+        routes.filter(|(site, _)| sites.contains(site)).map(|(_, read)| read).min().unwrap_or_default()
+    }
+
     /// The site of which this one is a part.
     pub fn around(&mut self, room: &Room, site: Site) -> Site {
         match site {

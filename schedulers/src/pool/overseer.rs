@@ -22,6 +22,7 @@ pub struct PassReport<'a> {
 
 enum Message {
     Signals(Vec<Signal>),
+    Configure(SpeculationSpec),
     Stragglers(JobId, Box<dyn FnOnce(Vec<Straggler>) + Send>),
 }
 
@@ -42,6 +43,11 @@ impl Overseer {
         let thread =
             std::thread::Builder::new().name("speculation".into()).spawn(move || body.run(&inbox))?;
         Ok(Self { calls, messages, thread: Some(thread) })
+    }
+
+    /// What it has learnt of tasks and nodes is kept.
+    pub fn configure(&self, spec: SpeculationSpec) {
+        _ = self.messages.send(Message::Configure(spec));
     }
 
     /// They are used in the next pass.
@@ -90,6 +96,11 @@ impl Body {
                 recv(inbox) -> message => match message {
                     Ok(Message::Signals(signals)) if is_awake => self.signals.extend(signals),
                     Ok(Message::Signals(_)) => {}
+                    Ok(Message::Configure(spec)) => {
+                        self.speculator.configure(spec);
+                        (self.is_new, due) = (true, clock.now());
+                        self.catch_up();
+                    }
                     Ok(Message::Stragglers(job, answer)) => answer(self.speculator.stragglers(job)),
                     Err(_) => return,
                 },

@@ -12,6 +12,7 @@ use super::norm::{Basis, Norm};
 use super::reference::{Reference, USUAL_VARIANCE, median};
 use super::regression::SpeedModel;
 use super::track::{LEAST_BANDWIDTH, Track, Tracks};
+use super::trials::Trials;
 
 /// How many ended attempts are kept, drawn evenly from all, and how many more are heard in one review.
 const KEPT: usize = 64;
@@ -26,6 +27,8 @@ const FIXED_COST: usize = 6;
 /// Silent tasks are judged once one in so many of those that are due has finished. The first may just be short ones.
 const QUORUM: usize = 4;
 const FEWEST_PEERS: usize = 2;
+/// A task's input is far away if fetching it takes longer than is usual by this part of a task's duration.
+const FAR_INPUT: f32 = 0.2;
 
 /// How an attempt did, or is doing.
 #[derive(Clone, Copy, Debug)]
@@ -35,6 +38,8 @@ struct Sample {
     bandwidth: Option<f32>,
     cpus: Option<f32>,
     run_time: f32,
+    first_report: Option<f32>,
+    fetches_for: f32,
     is_odd: bool,
 }
 
@@ -47,6 +52,8 @@ impl Sample {
             bandwidth,
             cpus: track.cpus(),
             run_time: track.elapsed,
+            first_report: track.pauses.first(),
+            fetches_for: track.fetches_for,
             is_odd: track.is_odd,
         }
     }
@@ -85,27 +92,6 @@ impl Bench {
     }
 }
 
-/// How the backups of tasks that were slow on a sound node have fared.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Trials {
-    pub made: u32,
-    pub won: u32,
-}
-
-impl Trials {
-    /// Each backup that wins allows two more.
-    pub fn allow_another(self, norm: &Norm) -> bool {
-        let at_first = match (norm.basis, norm.bandwidth) {
-            // One copy is enough to test an estimate.
-            (Basis::Estimate, _) => 1,
-            // Without bytes, a task with more data looks the same.
-            (_, None) => 2,
-            (_, Some(_)) => 5,
-        };
-        self.made < at_first + 2 * self.won
-    }
-}
-
 #[derive(Debug)]
 pub(super) struct Cohort {
     pub account: AccountId,
@@ -116,6 +102,8 @@ pub(super) struct Cohort {
     pub duration: Option<f32>,
     pub cpus: Option<f32>,
     pub trials: Trials,
+    /// In the progress of the tasks that have ended, in seconds.
+    pub longest_pause: f32,
     /// In seconds, as stated or from earlier runs.
     pub estimate: Option<f32>,
     pub is_over: bool,
@@ -142,6 +130,7 @@ impl Cohort {
             duration: None,
             cpus: None,
             trials: Trials::default(),
+            longest_pause: 0.0,
             estimate: estimate.filter(|seconds| *seconds > 0.0),
             is_over: false,
             stated_model: model,
@@ -172,19 +161,13 @@ impl Cohort {
                 let run_time = usage.run_time.max(Span::from_millis(1)).as_secs_f64() as f32;
                 let bandwidth = (usage.io.0 > 0).then(|| usage.io.0 as f32 / run_time);
                 let cpus = Some(usage.cpu_time.as_secs_f64() as f32 / run_time);
-                Sample {
-                    node: track.node,
-                    rate: Some(1.0 / run_time),
-                    bandwidth,
-                    cpus,
-                    run_time,
-                    is_odd: track.is_odd,
-                }
+                Sample { rate: Some(1.0 / run_time), bandwidth, cpus, run_time, ..Sample::of(track) }
             },
         );
         self.successes += usize::from(usage.is_some());
-        self.trials.won += u32::from(usage.is_some() && track.is_backup);
-        if self.parting.len() < HEARD && !track.is_long && sample.run_time > 0.0 {
+        self.longest_pause = self.longest_pause.max(track.pauses.longest());
+        let is_telling = !track.is_long && sample.run_time > 0.0 && (usage.is_some() || !track.is_backup);
+        if self.parting.len() < HEARD && is_telling {
             self.parting.push(sample);
         }
         self.review_soon();
@@ -215,6 +198,10 @@ impl Cohort {
         };
         let peers = bench.members.iter().filter(is_peer).count();
 
+        let start_up = bench.median(|member| member.sample.first_report).unwrap_or(0.0);
+        let far = bench.median(|member| Some(member.sample.fetches_for)).unwrap_or(0.0)
+            + FAR_INPUT * self.duration.unwrap_or(0.0);
+
         let Bench { members, references, .. } = bench;
         members.sort_unstable_by_key(|member| member.sample.node);
         let groups = members.chunk_by(|a, b| a.sample.node == b.sample.node);
@@ -236,14 +223,20 @@ impl Cohort {
         let mut youngest = Span::from_secs(3600);
         for (at, group) in groups.enumerate() {
             let node = group[0].sample.node;
-            let [rate, bandwidth] = [0, 1].map(|measure| references[measure].without(Some(at)));
+            let [rate, mut bandwidth] = [0, 1].map(|measure| references[measure].without(Some(at)));
             let own_peers = group.iter().filter(is_peer).count();
             let (basis, rate, error) = match (bandwidth.or(rate), estimate) {
                 (Some((_, error)), _) if peers - own_peers >= FEWEST_PEERS => (Basis::Peers, rate, error),
                 (Some((_, error)), _) => (Basis::Finished, rate, error),
                 (None, Some((seconds, error))) => (Basis::Estimate, Some((-seconds.ln(), error)), error),
-                (None, None) => (Basis::Nothing, None, USUAL_VARIANCE),
+                (None, None) => match references[0].without(None).filter(|_| group.len() > FEWEST_PEERS) {
+                    Some((log, error)) => (Basis::Mates, Some((log, error)), error),
+                    None => (Basis::Nothing, None, USUAL_VARIANCE),
+                },
             };
+            if basis == Basis::Mates {
+                bandwidth = references[1].without(None);
+            }
             let slowness = self.model.slowness(room.node(node).spec.speeds);
             let here = |usual: Option<(f32, f32)>| usual.map(|(log, _)| log.exp() / slowness);
             let Reference { variance, core_variance, .. } = references[usize::from(bandwidth.is_some())];
@@ -253,22 +246,26 @@ impl Cohort {
                 bandwidth: here(bandwidth),
                 is_settled: has_quorum || basis == Basis::Estimate,
                 frontier,
+                start_up,
                 variances: [variance, error],
                 // Silent tasks that are late are all alike, which makes the core seem narrow.
-                spread: (error + if silent > 0 { variance } else { core_variance }).sqrt(),
+                spread: (error + if silent > 1 { variance } else { core_variance }).sqrt(),
                 mates: group.iter().filter(|member| !matches!(member.role, Role::Past)).count() as f32,
             };
             for Member { sample, role, .. } in group {
+                let is_odd = sample.is_odd || sample.fetches_for > far;
                 match role {
                     Role::Running(at) => {
+                        tracks.all[*at].is_odd = is_odd;
                         tracks.all[*at].norm = norm;
                         youngest = youngest.min(now - tracks.all[*at].since);
                     }
                     Role::Parting
                         if let Some(lag) = norm.lag(sample.rate, sample.bandwidth, sample.run_time)
-                            && !(sample.is_odd && lag.is_behind()) =>
+                            && let Some(witness) = norm.witness(lag, sample.run_time)
+                            && !((is_odd || witness.is_weak) && lag.is_behind()) =>
                     {
-                        health.hear_ended(node, norm.witness(lag, sample.run_time));
+                        health.hear_ended(node, witness);
                     }
                     Role::Parting | Role::Past => {}
                 }
@@ -337,6 +334,11 @@ impl Cohort {
         }
     }
 
+    /// Those that run, and those that have succeeded.
+    pub fn size(&self) -> usize {
+        self.running.len() + self.successes
+    }
+
     /// How long its tasks took, for each second of its estimate.
     pub fn overrun(&self) -> Option<f32> {
         Some(self.duration.filter(|_| self.successes > 0)? / self.estimate?)
@@ -355,7 +357,8 @@ impl Cohort {
         }
         if self.groups.is_none() {
             let running = self.running.iter().filter_map(|id| tracks.get(*id)).map(Sample::of);
-            let points = running.chain(self.past.iter().copied()).filter_map(|sample| self.point(&sample));
+            let past = self.past.iter().copied().filter(|sample| sample.rate.is_some());
+            let points = running.chain(past).filter_map(|sample| self.point(&sample));
             self.groups = Some(Groups::with_stragglers(&Vec::from_iter(points), gap));
         }
         let groups = self.groups.as_ref().and_then(Option::as_ref);

@@ -1,6 +1,6 @@
 //! Which of a stage's stragglers hold it up, and which of its backups are no longer of use.
 
-use ohm_cellstate::AttemptId;
+use ohm_cellstate::{AttemptId, Symptom};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::cohort::Cohort;
@@ -20,10 +20,8 @@ const MAY_TRAIL: f32 = 3.0;
 const DOUBTS: u8 = 4;
 /// In seconds. A backup that has run for less gives way however far ahead it is.
 const SEASONED: f32 = 30.0;
-/// Twins are compared once both have run for so many seconds.
-const COMPARED_FROM: f32 = 3.0;
-/// They are alike if the slower has this part of the other's speed.
-const ALIKE: f32 = 0.85;
+/// A copy has come past its original once it is so many times as far.
+const PAST: f32 = 1.02;
 /// For one task, not counting those that gave way to waiting work.
 const MOST_BACKUPS: u8 = 3;
 
@@ -68,10 +66,12 @@ impl Diagnosis<'_> {
         tracks: &mut Tracks,
         findings: &mut Findings,
     ) {
-        self.compare_twins(suspects, tracks);
         let running = || suspects.iter().filter_map(|id| tracks.get(*id));
-        let cases: FxHashMap<_, _> =
-            running().filter_map(|track| Some((track.attempt, self.case(track, cohort, tracks)?))).collect();
+        let resting = Vec::from_iter(running().filter(|track| track.is_resting()).map(|track| track.node));
+        let all_rest =
+            4 * resting.len() > 3 * cohort.size() && resting.iter().any(|node| *node != resting[0]);
+        let case = |track: &Track| Some((track.attempt, self.case(track, cohort, tracks, all_rest)?));
+        let cases: FxHashMap<_, _> = running().filter_map(case).collect();
         if cases.is_empty() && running().all(|track| !track.is_backup) {
             return;
         }
@@ -147,35 +147,21 @@ impl Diagnosis<'_> {
         if is_known && !is_of_use {
             return Some(backup.attempt);
         }
-        let leads = is_known && theirs > MARGIN * own && backup.elapsed >= SEASONED;
+        // An original that seems stalled may be in a quiet phase, which its copy has still to go through.
+        let may_come_to_rest = their_case.is_some_and(|case| case.symptom == Symptom::Stalled)
+            && backup.position() <= PAST * original.position();
+        let leads = is_known && theirs > MARGIN * own && backup.elapsed >= SEASONED && !may_come_to_rest;
         findings.leading.extend(leads.then_some(backup.attempt));
-        // If the backup straggles too, the one that is behind makes way for a third.
-        let case = own_case.filter(|case| !case.is_trial() && original.may_have_backup(case))?;
+        // If the backup straggles too, the one that is behind makes way for a third. Silent twins may both just be long.
+        let is_silent = backup.lag().is_some_and(|lag| lag.is_bound);
+        let may_be_long = |case: &Case| case.may_just_be_long() || is_silent && case.suspicion.is_some();
+        let case = own_case.filter(|case| !may_be_long(case) && original.may_have_backup(case))?;
         (own > MARGIN * case.copy && own > horizon).then_some(pair[usize::from(!leads)].attempt)
-    }
-
-    /// A task whose copy lags as it does is just a long one.
-    fn compare_twins(&self, suspects: &[AttemptId], tracks: &mut Tracks) {
-        let lag = |track: &Track| {
-            let is_settled = track.elapsed >= COMPARED_FROM && !track.has_dropped();
-            track.lag().filter(|lag| is_settled && !lag.is_bound).map(|lag| lag.log)
-        };
-        let alike = |id: &AttemptId| {
-            let own = tracks.get(*id)?;
-            let twin = self.twin(own, tracks)?;
-            let (one, other) = (lag(own)?, lag(twin)?);
-            let is_long =
-                one.min(other).exp() <= self.spec.slow_speed() && (-(one - other).abs()).exp() >= ALIKE;
-            is_long.then_some([own.attempt, twin.attempt])
-        };
-        for id in Vec::from_iter(suspects.iter().filter_map(alike).flatten()) {
-            tracks.get_mut(id).expect("it has just been seen").is_long = true;
-        }
     }
 }
 
 impl Track {
     fn may_have_backup(&self, case: &Case) -> bool {
-        self.backups < if case.is_trial() { 1 } else { MOST_BACKUPS }
+        self.backups < if case.may_just_be_long() { 1 } else { MOST_BACKUPS }
     }
 }

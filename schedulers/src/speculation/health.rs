@@ -15,6 +15,10 @@ const UNLIKELY_AGAIN: f32 = 2.5;
 /// Past tasks count for no more than this, so that a few running ones can overrule any number of them.
 const MOST_REMEMBERED: f32 = 4.0;
 const MEMORY_FADES_IN: f32 = 300.0;
+/// Weak witnesses count for no more than this together, since they may all be wrong in one way.
+const MOST_FROM_WEAK: f32 = 4.0;
+/// So many tasks that have slowed down where their peers did not are proof of a slow node.
+const SLOWDOWNS: u8 = 2;
 /// Evidence that is so much against every other level leaves no doubt.
 const DECISIVE: f32 = 9.0;
 /// So much evidence for the first level, against all slow ones, shows a node to be sound.
@@ -37,8 +41,11 @@ pub(super) struct Witness {
     pub variance: f32,
     /// The most that it counts against any level.
     pub weight: f32,
+    /// It has only an estimate or its own past to go by.
+    pub is_weak: bool,
 }
 
+/// What a running task's speed says, and what its having slowed down does.
 pub(super) type Clue = [Option<Witness>; 2];
 
 impl Witness {
@@ -70,6 +77,9 @@ pub(super) struct Verdict {
     pub was_sound: bool,
     /// The tasks that have been heard since it was last shown to be sound, counting the running ones once.
     pub witnesses: u32,
+    /// Since then a copy elsewhere has outrun a task of it, or its tasks have slowed down. Until that happens, it may
+    /// just have been given the long tasks.
+    pub is_proven: bool,
     heard: Time,
     /// What was heard then showed by itself that it is sound.
     is_vouched_for: bool,
@@ -83,6 +93,7 @@ impl Verdict {
         slow_since: None,
         was_sound: false,
         witnesses: 0,
+        is_proven: false,
         heard: Time(0),
         is_vouched_for: false,
     };
@@ -113,31 +124,26 @@ impl Verdict {
     }
 }
 
-#[derive(Clone, Debug)]
+impl Default for Verdict {
+    fn default() -> Self {
+        Self::UNKNOWN
+    }
+}
+
+#[derive(Clone, Debug, Default)]
 struct Record {
     verdict: Verdict,
     /// The losses of the tasks that had ended when it was last judged, of those that have ended since, and of the running ones.
     past: Levels,
     parting: Levels,
     present: Levels,
+    /// Those of the weak witnesses among the running ones.
+    weak: Levels,
     past_witnesses: u32,
     present_witnesses: u32,
+    slowdowns: u8,
+    is_newly_proven: bool,
     is_heard: bool,
-}
-
-impl Default for Record {
-    fn default() -> Self {
-        let (past, parting, present, past_witnesses, present_witnesses, is_heard) = Default::default();
-        Self {
-            verdict: Verdict::UNKNOWN,
-            past,
-            parting,
-            present,
-            past_witnesses,
-            present_witnesses,
-            is_heard,
-        }
-    }
 }
 
 #[derive(Debug, Default)]
@@ -178,7 +184,11 @@ impl Health {
         if clue.iter().any(Option::is_some) {
             let record = self.record(node);
             record.present_witnesses += 1;
-            clue.into_iter().flatten().for_each(|witness| witness.add_to(&mut record.present));
+            record.slowdowns =
+                record.slowdowns.saturating_add(clue[1].is_some_and(|own| !own.is_weak).into());
+            for witness in clue.into_iter().flatten() {
+                witness.add_to(if witness.is_weak { &mut record.weak } else { &mut record.present });
+            }
         }
     }
 
@@ -186,6 +196,17 @@ impl Health {
         let record = self.record(node);
         record.past_witnesses = record.past_witnesses.saturating_add(1);
         witness.add_to(&mut record.parting);
+    }
+
+    /// A copy on another node has been much faster than a task on this one.
+    pub fn hear_outrun(&mut self, node: NodeId) {
+        let record = self.record(node);
+        record.is_newly_proven |= !std::mem::replace(&mut record.verdict.is_proven, true);
+    }
+
+    /// A copy on another node has been no faster than a task that lags on this one.
+    pub fn hear_matched(&mut self, node: NodeId) {
+        self.record(node).past = Levels::default();
     }
 
     /// Judges the nodes that have been heard of since the last call, and returns those that are slow.
@@ -213,9 +234,20 @@ fn least(losses: &[f32]) -> f32 {
 
 impl Record {
     fn judge(&mut self, now: Time, first_slow: usize) -> bool {
+        // The win that proves it also ends its witnesses, so the verdict stands for one more pass.
+        if std::mem::take(&mut self.is_newly_proven) && self.verdict.chance >= CERTAIN {
+            let Self { verdict, past, parting, past_witnesses, .. } = *self;
+            *self = Self { verdict, past, parting, past_witnesses, ..Self::default() };
+            return true;
+        }
         let kept =
             1.0 / (1.0 + (now - self.verdict.heard).max(Span::ZERO).as_secs_f64() as f32 / MEMORY_FADES_IN);
-        let (parting, present) = (std::mem::take(&mut self.parting), std::mem::take(&mut self.present));
+        let [parting, strong, weak] =
+            [&mut self.parting, &mut self.present, &mut self.weak].map(std::mem::take);
+        // Only what they say against the node is capped.
+        let most = if self.verdict.is_proven { f32::INFINITY } else { MOST_FROM_WEAK };
+        let scale = most / (weak[0] - least(&weak)).max(f32::MIN_POSITIVE);
+        let present: Levels = std::array::from_fn(|at| strong[at] + weak[at] * scale.min(1.0));
         let past: Levels = std::array::from_fn(|at| self.past[at] * kept + parting[at]);
         let floor = least(&past);
         self.past = past.map(|loss| (loss - floor).min(MOST_REMEMBERED));
@@ -226,8 +258,10 @@ impl Record {
         let clears = |losses: &Levels| least(&losses[first_slow..]) - least(&losses[..first_slow]) >= CLEARS;
         verdict.is_vouched_for =
             clears(&losses) && clears(&std::array::from_fn(|at| parting[at] + present[at]));
+        verdict.is_proven |= std::mem::take(&mut self.slowdowns) >= SLOWDOWNS;
         if clears(&losses) {
-            (verdict.slow_since, verdict.was_sound, self.past_witnesses) = (None, true, 0);
+            (verdict.slow_since, verdict.was_sound, verdict.is_proven) = (None, true, false);
+            self.past_witnesses = 0;
         }
         verdict.witnesses = self.past_witnesses.saturating_add(std::mem::take(&mut self.present_witnesses));
         losses[0] -= if verdict.slow_since.is_some() { UNLIKELY_AGAIN } else { UNLIKELY };

@@ -1,6 +1,6 @@
 //! Turns stragglers into claims, the one with most time left first, while there are budget and room.
 
-use ohm_cellstate::{Amounts, Bound, Claim, Pick, Time, Transaction};
+use ohm_cellstate::{Amounts, Bound, Claim, Pick, Start, Time, Transaction};
 
 use super::SpeculationSpec;
 use super::diagnosis::{Findings, Restraint};
@@ -10,6 +10,8 @@ use super::watch::Watch;
 
 /// Keeps the commit short.
 const MOST_TRIED: usize = 1024;
+/// A task that has had so many attempts gets no backup. Unlike the speculator's own counts, this outlasts a restart.
+const MOST_ATTEMPTS: u32 = 32;
 
 /// What backups have, and may have.
 pub(super) struct Budget {
@@ -55,7 +57,12 @@ impl Watch {
         let cohort = self.books.cohorts.get_mut(&original.task.stage_id()).expect("a track has a cohort");
         let (ask, demand) = (job.ask(original.task.stage, now), &room.shape(original.charge.shape).demand);
         let track = self.books.tracks.get(case.attempt).expect("a case has a track");
-        if case.is_trial() && !cohort.trials.allow_another(&track.norm) {
+        let is_silent = track.lag().is_some_and(|lag| lag.is_bound);
+        let is_allowed = |suspicion| {
+            cohort.trials.allow(suspicion, &track.norm, is_silent, (cohort.duration.unwrap_or(0.0), now))
+        };
+        let number = job.stage(original.task.stage).next_attempt_number(original.task.index, Start::Backup);
+        if !case.suspicion.is_none_or(is_allowed) || number > MOST_ATTEMPTS {
             return Err(Restraint::Futile);
         }
         if budget.backups >= spec.allowance
@@ -71,7 +78,7 @@ impl Watch {
         if case.left <= MARGIN * copy {
             return Err(Restraint::NoWin);
         }
-        cohort.trials.made += u32::from(case.is_trial());
+        case.suspicion.into_iter().for_each(|suspicion| cohort.trials.note_launch(suspicion, now));
         budget.used.add(demand, 1);
         budget.backups += 1;
         let transaction = Transaction {

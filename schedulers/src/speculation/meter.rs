@@ -3,7 +3,7 @@
 /// The recent rate is a mean over about so many seconds.
 const RECENT: f32 = 2.0;
 const JITTER_READINGS: u8 = 16;
-const FEWEST_READINGS: u8 = 3;
+pub(super) const FEWEST_READINGS: u8 = 4;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Meter {
@@ -43,11 +43,12 @@ impl Meter {
             return false;
         }
         let rate = gain / took;
-        if self.readings == 0 {
+        // The first reading takes in the task's start-up.
+        if self.readings < 2 {
             self.recent = rate;
         } else {
             self.recent += (rate - self.recent) * took / (took + RECENT);
-            self.jitter += ((rate - self.last).abs() - self.jitter) / f32::from(self.readings);
+            self.jitter += ((rate - self.last).abs() - self.jitter) / f32::from(self.readings - 1);
         }
         (self.total, self.at, self.last) = (total, at, rate);
         self.readings = JITTER_READINGS.min(self.readings + 1);

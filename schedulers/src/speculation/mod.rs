@@ -12,12 +12,15 @@ mod launch;
 mod meter;
 mod nodes;
 mod norm;
+mod pauses;
 mod reference;
 mod regression;
 mod settings;
 mod symptoms;
 mod targets;
 mod track;
+mod trials;
+mod twins;
 mod waiting;
 mod watch;
 
@@ -92,6 +95,11 @@ impl Speculator {
 
     pub fn spec(&self) -> &SpeculationSpec {
         &self.spec
+    }
+
+    pub fn configure(&mut self, spec: SpeculationSpec) {
+        self.watch.iter_mut().for_each(|watch| watch.books.nodes.outdate());
+        self.spec = spec;
     }
 
     /// None while it dozes. It should then be given an update only when there is news for it.
@@ -179,6 +187,9 @@ impl Speculator {
     /// Hears what every task says of its node. Returns the slow nodes, and the attempts that need a closer look.
     fn survey(&mut self, watch: &mut Watch, now: Time) -> (Vec<NodeId>, Vec<(StageId, AttemptId)>) {
         let (Books { tracks, nodes, .. }, state) = (&mut watch.books, watch.replica.state());
+        for attempt in nodes.away().flat_map(|node| state.attempts_on(node)) {
+            tracks.get_mut(attempt.id).into_iter().for_each(|track| track.is_odd = true);
+        }
         let (slow_log, mut suspects) = (self.spec.slow_speed().ln(), Vec::new());
         let mut behind = Vec::new();
         for (at, track) in tracks.all.iter().enumerate() {
@@ -187,7 +198,7 @@ impl Speculator {
             if !track.is_odd && track.is_steady() && lag.is_some_and(Lag::may_be_behind) {
                 behind.push((at, track.node));
             }
-            if track.is_backup || track.is_stalled() || lag.is_some_and(|lag| lag.log <= slow_log) {
+            if track.is_backup || track.is_resting() || lag.is_some_and(|lag| lag.log <= slow_log) {
                 suspects.push((track.stage, track.attempt));
             }
         }
@@ -205,7 +216,11 @@ impl Speculator {
     }
 
     fn diagnose(&mut self, watch: &mut Watch, suspects: Vec<(StageId, AttemptId)>, now: Time) {
-        let (Books { tracks, cohorts, nodes, .. }, state) = (&mut watch.books, watch.replica.state());
+        let state = watch.replica.state();
+        for (_, attempt) in &suspects {
+            watch.books.compare_twins(*attempt, state, &mut self.health, self.spec.slow_speed());
+        }
+        let Books { tracks, cohorts, nodes, .. } = &mut watch.books;
         let diagnosis = Diagnosis { spec: &self.spec, state, now, health: &self.health, nodes };
         let mut attempts = Vec::new();
         for own in suspects.chunk_by(|a, b| a.0 == b.0) {
@@ -228,7 +243,7 @@ impl Speculator {
         if backups.is_empty() && self.findings.cases.is_empty() && !nodes.has_any_aside() {
             return;
         }
-        let waiting = Waiting::of(state, now);
+        let mut waiting = Waiting::of(state, now);
         nodes.restore(&waiting, &self.health, &self.spec, (state, now), oversight);
         oversight.slow_nodes.retain(|(node, ..)| !oversight.restored.contains(node));
         let mut budget = Budget { used: Default::default(), backups: backups.len() as u32 };

@@ -18,6 +18,8 @@ const RECONNECTS_IN: Span = Span::from_secs(5);
 const SET_ASIDE_UNDER: f32 = 0.55;
 const BEYOND_DOUBT: f32 = 0.98;
 const FEWEST_WITNESSES: u32 = 2;
+/// Once work has waited for so long with no task starting, a slow node is better than none.
+const STANDSTILL: Span = Span::from_secs(30);
 const LONGEST_SET_ASIDE: Span = Span::from_secs(4 * 3600);
 /// The nodes that are set aside are at most this part of the cell's CPUs, and this part of what it gets done.
 const MOST_CPUS: f64 = 0.5;
@@ -30,6 +32,8 @@ pub(super) struct Nodes {
     aside: BTreeSet<NodeId>,
     /// Some job can run nowhere else, so until then it stays in use however slow.
     needed: BTreeMap<NodeId, Time>,
+    /// Work has waited since then, and no task has started.
+    stuck_since: Option<Time>,
     /// The medians. None once a node has been described anew.
     usual: Option<Speeds>,
     /// Those that say that some part of them is slow, against the medians.
@@ -50,6 +54,15 @@ impl Nodes {
         }
         _ = if status.is_set_aside_as_slow() { self.aside.insert(node) } else { self.aside.remove(&node) };
         self.usual.take_if(|_| is_new);
+    }
+
+    #[inline]
+    pub fn note_start(&mut self) {
+        self.stuck_since = None;
+    }
+
+    pub fn outdate(&mut self) {
+        self.usual = None;
     }
 
     pub fn refresh(&mut self, room: &Room, spec: &SpeculationSpec) {
@@ -118,6 +131,7 @@ impl Nodes {
         let mut slow =
             Vec::from_iter(slow.iter().map(|node| (*node, health.of(*node))).filter(|(node, verdict)| {
                 verdict.chance >= BEYOND_DOUBT
+                    && verdict.is_proven
                     && verdict.speed <= SET_ASIDE_UNDER
                     && verdict.witnesses >= FEWEST_WITNESSES
                     && self.needed.get(node).is_none_or(|until| *until <= now)
@@ -138,7 +152,7 @@ impl Nodes {
         sentences.collect()
     }
 
-    /// Those whose tasks are up to speed again, and those without which a waiting job could never start.
+    /// Those whose tasks are up to speed again, and those without which waiting work does not start.
     pub fn restore(
         &mut self,
         waiting: &Waiting,
@@ -152,13 +166,19 @@ impl Nodes {
             |node: &NodeId| health.of(*node).is_sound() || spec.set_aside == Span::ZERO || !spec.enabled;
         let mut restored = BTreeSet::from_iter(self.aside.iter().copied().filter(is_cleared));
         let is_ready = |node: &Node| node.status.state() == NodeState::Ready;
+        self.stuck_since = waiting.asks().next().and(self.stuck_since.or(Some(now)));
+        let is_stuck = self.stuck_since.is_some_and(|since| now - since >= STANDSTILL);
         for ask in waiting.asks() {
             let able = || {
                 self.aside.iter().copied().filter(|node| state.room().could_hold(ask.shape, *node).is_ok())
             };
             let job = state.job(ask.stage.job).expect("it waits");
             if able().next().is_some()
-                && matches!(obstacle(state, job, ask.stage.stage, is_ready), Some(Obstacle::Nodes { .. }))
+                && (is_stuck && state.room().within_limits(ask).is_ok()
+                    || matches!(
+                        obstacle(state, job, ask.stage.stage, is_ready),
+                        Some(Obstacle::Nodes { .. })
+                    ))
             {
                 restored.extend(able());
                 self.needed.extend(able().map(|node| (node, now + spec.set_aside)));

@@ -13,6 +13,9 @@ const WEAK: f32 = 2.5;
 /// In seconds. A run time is uncertain by about as much.
 const START_UP: f32 = 0.2;
 const OVERTAKEN: f32 = 1.02;
+/// In seconds. Tasks that take longer to their first report have a start-up, and one may take so many times as long over it.
+const PROMPT: f32 = 2.5;
+const LATE_START: f32 = 1.5;
 
 /// What a norm comes from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,6 +23,8 @@ pub(super) enum Basis {
     #[default]
     Nothing,
     Estimate,
+    /// Siblings on its own node, which say nothing of that.
+    Mates,
     /// Siblings on other nodes, of which few still run.
     Finished,
     /// Siblings that run on other nodes now.
@@ -39,6 +44,8 @@ pub(super) struct Norm {
     pub variances: [f32; 2],
     /// The standard deviation of a sound task's lag.
     pub spread: f32,
+    /// The seconds until a task first reports.
+    pub start_up: f32,
     /// The stage's tasks on its node, which share the norm's error.
     pub mates: f32,
 }
@@ -84,13 +91,16 @@ impl Norm {
     }
 
     #[inline]
-    pub fn witness(&self, lag: Lag, run_time: f32) -> Witness {
-        let together = match self.basis {
-            Basis::Nothing | Basis::Estimate => WEAK,
-            Basis::Finished | Basis::Peers => STRONG * self.mates.min(INDEPENDENT_TASKS),
-        };
+    pub fn witness(&self, lag: Lag, run_time: f32) -> Option<Witness> {
         let variance = self.variances[0] + self.mates * self.variances[1] + (START_UP / run_time).powi(2);
-        Witness { log_speed: lag.log, is_bound: lag.is_bound, variance, weight: together / self.mates }
+        let is_weak = matches!(self.basis, Basis::Nothing | Basis::Estimate);
+        let (log_speed, is_bound, weight) = (lag.log, lag.is_bound, self.weight(is_weak));
+        (self.basis != Basis::Mates).then_some(Witness { log_speed, is_bound, variance, weight, is_weak })
+    }
+
+    #[inline]
+    fn weight(&self, is_weak: bool) -> f32 {
+        (if is_weak { WEAK } else { STRONG * self.mates.min(INDEPENDENT_TASKS) }) / self.mates
     }
 }
 
@@ -102,6 +112,13 @@ impl Track {
             && self.norm.frontier[usize::from(self.rate().is_some())] > OVERTAKEN * self.position()
     }
 
+    /// Whether it has taken about as long as its siblings to report, and has not yet shown its speed since.
+    #[inline]
+    fn is_starting_up(&self) -> bool {
+        let (usual, first) = (self.norm.start_up, self.pauses.first().unwrap_or(self.elapsed));
+        usual > PROMPT && self.is_warming_up() && first <= LATE_START * usual && self.elapsed < 5.0 * usual
+    }
+
     /// Its progress and bytes in a second, as far as a change in them can be trusted.
     #[inline]
     pub fn speeds(&self) -> [Option<f32>; 2] {
@@ -111,6 +128,9 @@ impl Track {
 
     #[inline]
     pub fn lag(&self) -> Option<Lag> {
+        if self.is_starting_up() {
+            return None;
+        }
         let [rate, bandwidth] = self.speeds();
         let lag =
             self.norm.lag(rate, bandwidth, self.elapsed).filter(|_| self.elapsed > 0.0 && !self.is_long)?;
@@ -127,11 +147,12 @@ impl Track {
             log_speed: self.trend.drop.ln(),
             is_bound: true,
             variance: (self.trend.error / self.trend.drop).powi(2),
-            weight: if has_peers { STRONG * norm.mates.min(INDEPENDENT_TASKS) } else { WEAK } / norm.mates,
+            weight: norm.weight(!has_peers),
+            is_weak: !has_peers,
         });
         let level = lag
             .filter(|lag| (has_peers || slowdown.is_none()) && !(self.is_odd && lag.is_behind()))
-            .map(|lag| norm.witness(lag, self.elapsed));
+            .and_then(|lag| norm.witness(lag, self.elapsed));
         [level, slowdown]
     }
 }

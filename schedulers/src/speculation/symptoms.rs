@@ -8,6 +8,7 @@ use super::health::{CERTAIN, Health};
 use super::nodes::Nodes;
 use super::norm::Basis;
 use super::track::{Track, Tracks};
+use super::trials::Suspicion;
 
 /// A task that k-means sets apart needs only this chance of a slow node.
 const LIKELY: f32 = 0.5;
@@ -15,14 +16,14 @@ const LIKELY: f32 = 0.5;
 const OUTLIER: f32 = 5.0;
 /// If it is silent, or has only an estimate to be judged by: by this factor, and by so many deviations.
 const OVERDUE: (f32, f32) = (3.0, 2.5);
-/// A stalled task must be overdue by this factor.
-const STALL_OVERDUE: f32 = 1.5;
 
 /// A straggler. Times are in seconds.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Case {
     pub attempt: AttemptId,
     pub symptom: Symptom,
+    /// None if there is no doubt.
+    pub suspicion: Option<Suspicion>,
     pub speed: f32,
     /// At its present speed, and if its node may recover.
     pub left: f32,
@@ -32,9 +33,8 @@ pub(super) struct Case {
 }
 
 impl Case {
-    /// Its node seems sound, so only a copy can show whether the task is slow or just long.
-    pub fn is_trial(&self) -> bool {
-        matches!(self.symptom, Symptom::SlowTask | Symptom::Overdue)
+    pub fn may_just_be_long(&self) -> bool {
+        self.suspicion == Some(Suspicion::Task)
     }
 
     pub fn grounds(&self) -> Grounds {
@@ -68,16 +68,18 @@ impl Diagnosis<'_> {
         cohort.model.slowness(self.state.room().node(track.node).spec.speeds)
     }
 
-    pub fn case(&self, track: &Track, cohort: &mut Cohort, tracks: &Tracks) -> Option<Case> {
+    /// `all_rest` says that its siblings have come to rest too.
+    pub fn case(&self, track: &Track, cohort: &mut Cohort, tracks: &Tracks, all_rest: bool) -> Option<Case> {
         let (attempt, age, slowness) = (track.attempt, track.elapsed, self.slowness(track, cohort));
         if track.is_stopping || self.now - track.since < self.spec.min_run_time {
             return None;
         }
         let usual_slowness = cohort.model.slowness(self.nodes.usual_speeds());
-        let projected = track.promised().map(|whole| whole / slowness);
+        let projected = track.rate().map(|rate| 1.0 / (rate * slowness));
         let endless = |symptom, copy: f32| Case {
             attempt,
             symptom,
+            suspicion: (symptom == Symptom::Stalled).then_some(Suspicion::Place),
             speed: 0.0,
             left: f32::INFINITY,
             expected_left: f32::INFINITY,
@@ -87,9 +89,8 @@ impl Diagnosis<'_> {
             return Some(endless(Symptom::Unreachable, projected.or(cohort.duration).unwrap_or(age)));
         }
         let usual = projected.into_iter().chain(cohort.duration).reduce(f32::max);
-        if let Some(usual) =
-            usual.filter(|usual| track.is_stalled() && age > STALL_OVERDUE * usual * slowness)
-        {
+        let is_stalled = |usual: &f32| track.pauses.is_stalled(age, usual * slowness, cohort.longest_pause);
+        if let Some(usual) = usual.filter(is_stalled).filter(|_| !all_rest) {
             return Some(endless(Symptom::Stalled, usual));
         }
         let verdict = self.health.of(track.node);
@@ -120,7 +121,19 @@ impl Diagnosis<'_> {
         let slow_for =
             if symptom == Symptom::SlowNode { verdict.stays_slow_for(self.now) } else { f32::INFINITY };
         let expected_left = if left > slow_for { slow_for + (left - slow_for) * speed } else { left };
-        Some(Case { attempt, symptom, speed: speed * declared.min(1.0), left, expected_left, copy })
+        let suspicion = match symptom {
+            Symptom::SlowNode => (!verdict.is_proven && !is_slow(declared)).then_some(Suspicion::Place),
+            _ => Some(Suspicion::Task),
+        };
+        Some(Case {
+            attempt,
+            symptom,
+            suspicion,
+            speed: speed * declared.min(1.0),
+            left,
+            expected_left,
+            copy,
+        })
     }
 
     /// A task that is far slower than the spread of its siblings can explain.

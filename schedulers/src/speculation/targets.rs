@@ -54,7 +54,9 @@ impl<'a> Targets<'a> {
             room.admit(&ask, node)
                 .filter(|_| !health.of(node).is_shunned(now) && !waiting.could_use(room, node))
         };
-        let admit = |node| spare(node).filter(|_| room.node(node).spec.host != *host);
+        let suspects = job.stage(stage).suspects();
+        let admit =
+            |node| spare(node).filter(|_| room.node(node).spec.host != *host && !suspects.contains(&node));
         let mut offers = Vec::new();
         for (site, read) in locality.routes(room, job, stage, Some(original.task.index)) {
             let mut offer = |charge: Charge| {

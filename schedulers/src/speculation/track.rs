@@ -2,8 +2,9 @@
 
 use ohm_cellstate::{AttemptId, NodeId, Signal, Span, StageId, Time};
 
-use super::meter::{Meter, Trend};
+use super::meter::{FEWEST_READINGS, Meter, Trend};
 use super::norm::Norm;
+use super::pauses::Pauses;
 
 /// In bytes a second. Less is a program's housekeeping, and no measure of its work.
 pub(super) const LEAST_BANDWIDTH: f32 = 1e6;
@@ -32,7 +33,7 @@ pub(super) struct Track {
     pub elapsed: f32,
     pub is_backup: bool,
     pub has_had_twin: bool,
-    /// How many backups it has had.
+    /// How many backups its task has had.
     pub backups: u8,
     /// For a backup, how many passes in a row have found no use in it.
     pub doubts: u8,
@@ -40,8 +41,13 @@ pub(super) struct Track {
     pub is_stopping: bool,
     /// Another attempt of its task has been as slow on another host, so its siblings are no measure of it.
     pub is_long: bool,
-    /// It was behind while other tasks showed its node to be sound, so its being behind says nothing of the node.
+    /// Its being behind says nothing of its node: that was sound or out of touch meanwhile, or its input is far away.
     pub is_odd: bool,
+    /// For a backup, that it has shown itself to be much faster than its original.
+    pub has_outrun: bool,
+    /// The seconds that fetching its input is expected to take.
+    pub fetches_for: f32,
+    pub pauses: Pauses,
     pub norm: Norm,
     pub trend: Trend,
     io: Meter,
@@ -50,15 +56,13 @@ pub(super) struct Track {
     done: f32,
     reports: f32,
     cpu_time: f32,
-    /// Its run time when it was last seen to get anywhere, and the longest that it has gone without.
-    active_at: f32,
-    longest_pause: f32,
 }
 
 impl Track {
     pub fn new(attempt: AttemptId, stage: StageId, node: NodeId, since: Time, is_backup: bool) -> Self {
         let (backups, doubts, is_stopping, is_long, is_odd, norm, io, progress) = Default::default();
-        let [elapsed, done, reports, cpu_time, active_at, longest_pause] = [0.0; 6];
+        let (has_outrun, pauses) = Default::default();
+        let [elapsed, fetches_for, done, reports, cpu_time] = [0.0; 5];
         let trend = Trend::STEADY;
         Self {
             attempt,
@@ -73,6 +77,9 @@ impl Track {
             is_stopping,
             is_long,
             is_odd,
+            has_outrun,
+            fetches_for,
+            pauses,
             norm,
             trend,
             io,
@@ -80,8 +87,6 @@ impl Track {
             done,
             reports,
             cpu_time,
-            active_at,
-            longest_pause,
         }
     }
 
@@ -91,11 +96,14 @@ impl Track {
         let (before, run_time) =
             ((self.rate().is_some(), self.io.at() > 0.0, self.has_dropped()), signal.run_time.as_secs_f64());
         let (cpu_time, took) = (signal.cpu_time.as_secs_f64() as f32, (run_time - self.io.at()) as f32);
-        let mut is_active = cpu_time - std::mem::replace(&mut self.cpu_time, cpu_time) > IDLE * took;
-        let has_moved = self.io.note(signal.io.0 as f64, run_time);
-        is_active |= has_moved && self.io.mean() >= LEAST_BANDWIDTH;
+        let has_computed = cpu_time - std::mem::replace(&mut self.cpu_time, cpu_time) > IDLE * took;
+        let was_watched = self.io.at() > 0.0;
+        if self.io.note(signal.io.0 as f64, run_time) && self.io.mean() >= LEAST_BANDWIDTH || has_computed {
+            self.pauses.note_busy(run_time as f32);
+        }
         if let Some((progress, at)) = signal.progress.map(|(part, at)| (part.as_f64(), at.as_secs_f64()))
             && progress > 0.0
+            && progress != self.progress.total()
             && at > self.progress.at()
         {
             let expected =
@@ -105,11 +113,8 @@ impl Track {
             let gain =
                 if is_noisy && self.io.mean() >= LEAST_BANDWIDTH { NOISY_SMOOTHING } else { SMOOTHING };
             self.done = (expected + (progress as f32 - expected) * gain.max(1.0 / self.reports)).min(1.0);
-            is_active |= self.progress.note(progress, at);
-        }
-        if is_active {
-            self.longest_pause = self.longest_pause.max(run_time as f32 - self.active_at);
-            self.active_at = run_time as f32;
+            self.progress.note(progress, at);
+            self.pauses.note_move(at as f32, was_watched);
         }
         self.trend = self.find_trend();
         before != (self.rate().is_some(), true, self.has_dropped())
@@ -168,11 +173,6 @@ impl Track {
         if self.done > 0.0 { self.done } else { self.io.total() as f32 }
     }
 
-    /// How long all of it would have taken, at its mean rate until it last got anywhere.
-    pub fn promised(&self) -> Option<f32> {
-        (self.done > 0.0).then(|| self.active_at / self.done)
-    }
-
     /// Its mean bytes in a second.
     #[inline]
     pub fn bandwidth(&self) -> Option<f32> {
@@ -192,12 +192,15 @@ impl Track {
         Some(((whole * (1.0 - self.done) - unreported).max(0.0), whole))
     }
 
-    /// Whether it was getting somewhere, and now has not for longer than is like it.
     #[inline]
-    pub fn is_stalled(&self) -> bool {
-        const SHORTEST: f32 = 5.0;
-        const PAUSES: f32 = 5.0;
-        self.done > 0.0 && self.elapsed - self.active_at > SHORTEST.max(PAUSES * self.longest_pause)
+    pub fn is_resting(&self) -> bool {
+        self.pauses.is_resting(self.elapsed)
+    }
+
+    /// Whether it has reported too little for its start-up to be told from its speed.
+    #[inline]
+    pub fn is_warming_up(&self) -> bool {
+        self.reports < f32::from(FEWEST_READINGS)
     }
 
     /// Whether it keeps at least half as many CPUs busy as siblings that compute.

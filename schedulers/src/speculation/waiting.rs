@@ -17,8 +17,21 @@ struct Kind {
     is_gang: bool,
 }
 
+/// A node as it would be without some backups.
+struct Site {
+    free: Amounts,
+    /// How many more tasks `max_per_node` lets in.
+    allowed: u32,
+    /// The backups that have not yet made a slot between them.
+    spare: Vec<AttemptId>,
+}
+
 #[derive(Debug, Default)]
-pub(super) struct Waiting(Vec<Kind>);
+pub(super) struct Waiting {
+    kinds: Vec<Kind>,
+    /// The nodes on which room is being made for it.
+    claimed: FxHashSet<NodeId>,
+}
 
 impl Waiting {
     pub fn of(state: &State, now: Time) -> Self {
@@ -37,20 +50,21 @@ impl Waiting {
         let turn = (now.0 / 1_000_000) as usize * KINDS % kinds.len().max(1);
         kinds.rotate_left(turn);
         kinds.truncate(KINDS);
-        Self(kinds)
+        Self { kinds, claimed: FxHashSet::default() }
     }
 
     pub fn asks(&self) -> impl Iterator<Item = &Ask> {
-        self.0.iter().map(|kind| &kind.ask)
+        self.kinds.iter().map(|kind| &kind.ask)
     }
 
     pub fn could_use(&self, room: &Room, node: NodeId) -> bool {
-        self.asks().any(|ask| room.admit(ask, node).is_some() && room.within_limits(ask).is_ok())
+        self.claimed.contains(&node)
+            || self.asks().any(|ask| room.admit(ask, node).is_some() && room.within_limits(ask).is_ok())
     }
 
     /// Of `backups`, which include those that are stopping, the ones to stop so that waiting tasks can start.
     pub fn displaced(
-        &self,
+        &mut self,
         state: &State,
         mut backups: Vec<&Attempt>,
         leading: &FxHashSet<AttemptId>,
@@ -67,12 +81,18 @@ impl Waiting {
                 Some(backup.id)
             }
         };
-        for kind in &self.0 {
-            let chosen = match state.room().within_limits(&kind.ask) {
-                _ if backups.is_empty() => break,
-                Ok(()) => kind.in_its_room(state.room(), &backups),
-                Err(refusal) => kind.under_its_limit(state, &refusal, &backups),
-            };
+        for kind in &self.kinds {
+            if backups.is_empty() {
+                break;
+            }
+            let (mut chosen, startable) = kind.in_its_room(state, &backups);
+            match state.room().within_limits(&kind.ask) {
+                Ok(()) => {
+                    let making_way = backups.iter().filter(|backup| chosen.contains(&backup.id));
+                    self.claimed.extend(making_way.map(|backup| backup.charge.node));
+                }
+                Err(refusal) => chosen = kind.under_its_limit(state, &refusal, &backups, startable),
+            }
             let chosen = backups.extract_if(.., |backup| chosen.contains(&backup.id));
             displaced.extend(chosen.filter(|backup| backup.stop.is_none()).filter_map(loser));
         }
@@ -86,6 +106,7 @@ impl Kind {
         state: &State,
         refusal: &Refusal,
         backups: &[&Attempt],
+        tasks: u32,
     ) -> FxHashSet<AttemptId> {
         let (Refusal::UserLimit { resource } | Refusal::QueueLimit { resource, .. }) = refusal else {
             return FxHashSet::default();
@@ -100,8 +121,13 @@ impl Kind {
                 _ => owner.account == self.ask.account,
             }
         };
-        let mut lacking = amount(self.ask.shape).saturating_mul(self.tasks.into());
+        let mut lacking = amount(self.ask.shape).saturating_mul(tasks.into());
         let helping = backups.iter().filter(is_under).filter(|backup| amount(backup.charge.shape) > 0);
+        let mut net = state.room().shape(self.ask.shape).demand.clone();
+        helping.clone().for_each(|backup| net.add(&state.room().shape(backup.charge.shape).demand, -1));
+        if net.get(resource) > 0 && state.room().ledger().within_limits(self.ask.account, &net).is_err() {
+            return FxHashSet::default();
+        }
         let needed = helping.take_while(|backup| {
             let is_needed = lacking > 0;
             lacking -= amount(backup.charge.shape);
@@ -110,8 +136,9 @@ impl Kind {
         needed.map(|backup| backup.id).collect()
     }
 
-    fn in_its_room(&self, room: &Room, backups: &[&Attempt]) -> FxHashSet<AttemptId> {
-        let (shape, mut lacking) = (self.ask.shape, self.tasks);
+    /// The backups that stand in its way, and how many of its tasks would have room without them.
+    fn in_its_room(&self, state: &State, backups: &[&Attempt]) -> (FxHashSet<AttemptId>, u32) {
+        let (room, shape, mut lacking) = (state.room(), self.ask.shape, self.tasks);
         let wanted = &room.shape(shape).demand;
         let mut roomy = (0..room.blocks()).flat_map(|block| nodes_in(block, room.fitting(wanted, block)));
         while lacking > 0
@@ -119,25 +146,32 @@ impl Kind {
         {
             lacking = lacking.saturating_sub(room.slots(&self.ask, node));
         }
-        // What each node would have free, and the backups on it that have not yet made a slot between them.
-        let (mut sites, mut chosen) =
-            (FxHashMap::<NodeId, (Amounts, Vec<_>)>::default(), FxHashSet::default());
+        let (mut sites, mut chosen) = (FxHashMap::<NodeId, Site>::default(), FxHashSet::default());
         let is_usable = |node| room.is_open(node) && room.could_hold(shape, node).is_ok();
         for backup in backups.iter().filter(|backup| is_usable(backup.charge.node)) {
             if lacking == 0 {
                 break;
             }
-            let (free, spare) = sites
-                .entry(backup.charge.node)
-                .or_insert_with(|| (room.free(backup.charge.node), Vec::new()));
-            let before = free.holds(wanted);
-            free.add(&room.shape(backup.charge.shape).demand, 1);
-            spare.push(backup.id);
-            if free.holds(wanted) > before {
-                lacking = lacking.saturating_sub(free.holds(wanted) - before);
-                chosen.extend(spare.drain(..));
+            let node = backup.charge.node;
+            let site = sites.entry(node).or_insert_with(|| {
+                let alike =
+                    || state.attempts_on(node).filter(|own| own.charge.shape == shape && !own.is_queued);
+                let allowed = room
+                    .shape(shape)
+                    .max_per_node
+                    .map_or(u32::MAX, |most| most.saturating_sub(alike().count() as u32));
+                Site { free: room.free(node), allowed, spare: Vec::new() }
+            });
+            let slots = |site: &Site| site.free.holds(wanted).min(site.allowed);
+            let before = slots(site);
+            site.free.add(&room.shape(backup.charge.shape).demand, 1);
+            site.allowed = site.allowed.saturating_add((backup.charge.shape == shape).into());
+            site.spare.push(backup.id);
+            if slots(site) > before {
+                lacking = lacking.saturating_sub(slots(site) - before);
+                chosen.extend(site.spare.drain(..));
             }
         }
-        if self.is_gang && lacking > 0 { FxHashSet::default() } else { chosen }
+        if self.is_gang && lacking > 0 { Default::default() } else { (chosen, self.tasks - lacking) }
     }
 }

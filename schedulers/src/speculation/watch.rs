@@ -2,7 +2,7 @@
 
 use ohm_cellstate::{
     Attempt, AttemptId, Batch, Change, Ending, Job, Outcome, Placement, Presence, Replica, Signal, StageId,
-    Start, State, Time, Usage,
+    Start, State, TaskIndex, Time, Usage,
 };
 use rustc_hash::FxHashMap;
 
@@ -10,7 +10,7 @@ use super::cohort::Cohort;
 use super::health::Health;
 use super::nodes::Nodes;
 use super::track::{Track, Tracks};
-use crate::locality::Locality;
+use crate::locality::{Locality, listed_input};
 
 pub(super) struct Watch {
     pub replica: Replica,
@@ -39,7 +39,7 @@ impl Watch {
             let mut track = earlier.tracks.remove(id).unwrap_or_else(new);
             track.is_stopping = stop.is_some() || has_won;
             track.has_had_twin |= state.twin(id).is_some();
-            books.start(track, state);
+            books.start(track, task.index, state);
         }
         Self { replica, books }
     }
@@ -60,21 +60,29 @@ impl Books {
             Change::Placed(Placement { start: Start::Queued, .. }) => {}
             Change::Placed(placement) | Change::Promoted(placement) => {
                 let Placement { attempt, task, charge, start, .. } = *placement;
+                self.nodes.note_start();
                 self.start(
                     Track::new(attempt, task.stage_id(), charge.node, state.time(), start == Start::Backup),
+                    task.index,
                     state,
                 );
             }
-            Change::Ended(ending) => self.end(ending, state.time()),
-            Change::Twinned { original, backup, .. } => {
-                let is_long = self.tracks.get(*original).is_some_and(|track| track.is_long);
-                self.edit(*original, |track| {
-                    (track.backups, track.has_had_twin) = (track.backups.saturating_add(1), true)
-                });
-                self.edit(*backup, |track| track.is_long = is_long);
+            Change::Ended(ending) => {
+                if ending.outcome == Outcome::Succeeded {
+                    self.note_outrun(ending.attempt, state, health);
+                }
+                self.end(ending, state.time());
             }
-            Change::Stopping { attempt, .. } | Change::Won(attempt) => {
-                self.edit(*attempt, |track| track.is_stopping = true)
+            Change::Twinned { original, backup, .. } => {
+                let Some(track) = self.tracks.get_mut(*original) else { return };
+                (track.backups, track.has_had_twin) = (track.backups.saturating_add(1), true);
+                let inherited = (track.backups, track.is_long);
+                self.edit(*backup, |track| (track.backups, track.is_long) = inherited);
+            }
+            Change::Stopping { attempt, .. } => self.edit(*attempt, |track| track.is_stopping = true),
+            Change::Won(attempt) => {
+                self.note_outrun(*attempt, state, health);
+                self.edit(*attempt, |track| track.is_stopping = true);
             }
             Change::JobFinished(job) => {
                 for stage in state.job(*job).into_iter().flat_map(Job::stage_ids) {
@@ -105,14 +113,18 @@ impl Books {
         }
     }
 
-    fn edit(&mut self, id: AttemptId, edit: impl FnMut(&mut Track)) {
+    pub(super) fn edit(&mut self, id: AttemptId, edit: impl FnMut(&mut Track)) {
         self.tracks.get_mut(id).into_iter().for_each(edit);
     }
 
     #[inline]
-    fn start(&mut self, track: Track, state: &State) {
+    fn start(&mut self, mut track: Track, task: TaskIndex, state: &State) {
         let StageId { job, stage } = track.stage;
         if let Some(job) = state.job(job).filter(|job| job.stage(stage).spec.rules.speculate) {
+            if listed_input(job.stage(stage)).is_some() {
+                let read = self.locality.read_time(state.room(), job, (stage, task), track.node);
+                track.fetches_for = read.as_secs_f64() as f32;
+            }
             let cohort = self.cohorts.entry(track.stage).or_insert_with(|| Cohort::new(state, job, stage));
             cohort.is_over = false;
             cohort.running.push(track.attempt);

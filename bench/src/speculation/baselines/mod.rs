@@ -13,10 +13,10 @@ use ohm_cellstate::{
 };
 use rand::seq::IndexedRandom;
 use rand_chacha::ChaCha8Rng;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
-use self::stage::{Stage, Task};
+use self::stage::{Stage, Task, against};
 
 /// LATE's cap on backups, as a part of the cell.
 const MOST_BACKUPS: f64 = 0.1;
@@ -86,7 +86,7 @@ impl Rival {
         };
         if let Some(score) = ended.and_then(|speeds| stage.against_usual(speeds)) {
             let known = self.scores.entry(ending.charge.node).or_insert(1.0);
-            *known += EWMA * (score.min(2.0) - *known);
+            *known += EWMA * (score - *known);
         }
     }
 
@@ -97,8 +97,8 @@ impl Rival {
         let mut running = FxHashMap::<StageId, Vec<Task>>::default();
         for signal in signals {
             let attempt = state.attempt(signal.attempt).expect("only live attempts give signals");
-            let reading = self.hear(signal);
-            let has_twin = (attempt.is_backup || reading.has_had_backup) && state.twin(attempt.id).is_some();
+            let reading = self.hear(signal, attempt.is_backup);
+            let has_twin = reading.has_had_backup && state.twin(attempt.id).is_some();
             if attempt.is_backup && has_twin {
                 backups += state.room().shape(attempt.charge.shape).demand.cpu.0;
             } else if attempt.stop.is_none() {
@@ -120,7 +120,7 @@ impl Rival {
             Baseline::Late => (state.room().ledger().capacity().cpu.0 as f64 * MOST_BACKUPS) as i64,
             _ => i64::MAX,
         };
-        let least_score = std::cell::OnceCell::new();
+        let slow_nodes = std::cell::OnceCell::new();
         let mut nodes_for = FxHashMap::default();
         for (stage, original, _) in wanted {
             let state = cell.state();
@@ -128,11 +128,11 @@ impl Rival {
             if backups >= most {
                 break;
             }
-            let least_score = *least_score.get_or_init(|| self.least_score(state));
+            let slow_nodes = slow_nodes.get_or_init(|| self.slow_nodes(state));
             let (room, demand) = (state.room(), &state.room().shape(ask.shape).demand);
             let nodes: &mut Vec<_> = nodes_for.entry(ask.shape).or_insert_with(|| {
                 let roomy = (0..room.blocks()).flat_map(|block| nodes_in(block, room.fitting(demand, block)));
-                roomy.filter(|node| self.scores.get(node).is_none_or(|score| *score >= least_score)).collect()
+                roomy.filter(|node| !slow_nodes.contains(node)).collect()
             });
             let host = &room.node(state.attempt(original).expect("it is live").charge.node).spec.host;
             let suits =
@@ -149,7 +149,7 @@ impl Rival {
         }
     }
 
-    fn hear(&mut self, signal: Signal) -> Reading {
+    fn hear(&mut self, signal: Signal, is_backup: bool) -> Reading {
         let slot = signal.attempt.slot();
         self.readings.resize(self.readings.len().max(slot + 1), None);
         let since =
@@ -160,17 +160,37 @@ impl Rival {
                 recent: last.recent + EWMA * (since(last.signal.io, last.signal.run_time) - last.recent),
                 ..last
             },
-            None => Reading { signal, recent: since(Bytes(0), Span::ZERO), has_had_backup: false },
+            None => Reading { signal, recent: since(Bytes(0), Span::ZERO), has_had_backup: is_backup },
         };
         *self.readings[slot].insert(reading)
     }
 
-    fn least_score(&self, state: &State) -> f64 {
-        let mut scores = Vec::from_iter(
-            state.room().nodes().map(|(node, _)| self.scores.get(&node).copied().unwrap_or(1.0)),
-        );
+    /// By the tasks that have ended on each, and those that run there.
+    fn slow_nodes(&self, state: &State) -> FxHashSet<NodeId> {
+        if !self.baseline.ranks_nodes() {
+            return FxHashSet::default();
+        }
+        let mut tallies = vec![(0.0, 0.0); state.room().node_slots()];
+        self.scores.iter().for_each(|(node, score)| tallies[node.index()] = (*score, 1.0));
+        for stage in self.stages.values().filter(|stage| stage.running.len() + stage.finished.len() > 1) {
+            let [usual, _] = stage.spread();
+            for task in &stage.running {
+                let node = state.attempt(task.attempt).expect("it is live").charge.node;
+                if let Some(score) = against(usual, task.speeds()) {
+                    let (sum, count) = tallies[node.index()];
+                    tallies[node.index()] = (sum + score, count + 1.0);
+                }
+            }
+        }
+        let score = |node: NodeId| match tallies[node.index()] {
+            (_, 0.0) => 1.0,
+            (sum, count) => sum / count,
+        };
+        let nodes = || state.room().nodes().map(|(node, _)| node);
+        let mut scores = Vec::from_iter(nodes().map(score));
         let rank = (scores.len() as f64 * SLOW_NODES) as usize;
-        if self.baseline.ranks_nodes() { *scores.select_nth_unstable_by(rank, f64::total_cmp).1 } else { 0.0 }
+        let least = *scores.select_nth_unstable_by(rank, f64::total_cmp).1;
+        nodes().filter(|node| score(*node) < least).collect()
     }
 
     fn launch(&mut self, stage: StageId, original: AttemptId, node: NodeId, cell: &mut Cell) -> bool {

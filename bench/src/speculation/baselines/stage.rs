@@ -90,11 +90,15 @@ impl Stage {
         [means, [0, 1].map(|at| (sums[1][at] / tasks - means[at] * means[at]).max(0.0).sqrt())]
     }
 
-    /// By bytes, if tasks move any.
     pub fn against_usual(&self, speeds: Speeds) -> Option<f64> {
-        let usual = Some(self.finished_mean()).filter(|_| self.finished.len() > 1)?;
-        Some(if usual[1] > 0.0 { speeds[1] / usual[1] } else { speeds[0] / usual[0] })
+        against(self.finished_mean(), speeds).filter(|_| self.finished.len() > 1)
     }
+}
+
+/// By bytes, if tasks move any. One quick task does not make a node more than twice as fast.
+pub(super) fn against(usual: Speeds, speeds: Speeds) -> Option<f64> {
+    let part = if usual[1] > 0.0 { speeds[1] / usual[1] } else { speeds[0] / usual[0] };
+    part.is_finite().then(|| part.min(2.0))
 }
 
 fn add(sums: &mut [Speeds; 2], speeds: Speeds) {
