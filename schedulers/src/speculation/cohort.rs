@@ -129,7 +129,7 @@ impl Cohort {
             model,
             duration: None,
             cpus: None,
-            trials: Trials::default(),
+            trials: Trials::new(job.stage(stage).spec.count),
             longest_pause: 0.0,
             estimate: estimate.filter(|seconds| *seconds > 0.0),
             is_over: false,

@@ -17,6 +17,8 @@ pub(super) enum Suspicion {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Trials {
+    /// In the stage.
+    tasks: u32,
     /// By suspicion.
     made: [u32; 2],
     borne_out: u32,
@@ -24,6 +26,10 @@ pub(super) struct Trials {
 }
 
 impl Trials {
+    pub fn new(tasks: u32) -> Self {
+        Self { tasks, ..Self::default() }
+    }
+
     /// `duration` is that of the stage's tasks, in seconds.
     pub fn allow(
         &self,
@@ -33,8 +39,9 @@ impl Trials {
         (duration, now): (f32, Time),
     ) -> bool {
         let (at_first, for_each_success) = match (suspicion, norm.basis, norm.bandwidth) {
-            // A silent copy shows nothing until it ends.
-            (Suspicion::Place, ..) => (if is_silent { 16 } else { 8 }, 4),
+            // A silent copy shows nothing until it ends, which is too late for the rest to follow.
+            (Suspicion::Place, ..) if is_silent => (16.max(self.tasks / 4), 4),
+            (Suspicion::Place, ..) => (8, 4),
             // One copy is enough to test an estimate.
             (_, Basis::Estimate, _) => (1, 2),
             // Without bytes, a task with more data looks the same.
