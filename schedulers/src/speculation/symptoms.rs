@@ -12,8 +12,8 @@ use super::trials::Suspicion;
 
 /// A task that k-means sets apart needs only this chance of a slow node.
 const LIKELY: f32 = 0.5;
-/// On a node that seems sound, a task must lag its siblings by so many of their standard deviations.
-const OUTLIER: f32 = 5.0;
+/// On a node that seems sound, a task must lag its siblings by this factor or the gap, and by so many of their standard deviations.
+const OUTLIER: (f32, f32) = (2.0, 5.0);
 /// If it is silent, or has only an estimate to be judged by: by this factor, and by so many deviations.
 const OVERDUE: (f32, f32) = (3.0, 2.5);
 
@@ -146,7 +146,7 @@ impl Diagnosis<'_> {
             let bounds = if track.norm.basis == Basis::Estimate {
                 OVERDUE
             } else {
-                (self.spec.gap.as_f64() as f32, OUTLIER)
+                (OUTLIER.0.max(self.spec.gap.as_f64() as f32), OUTLIER.1)
             };
             return lag.filter(|speed| is_beyond(*speed, bounds)).map(|speed| (Symptom::SlowTask, speed));
         }
