@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Abort, Account, AccountId, Ask, AttemptId, Charge, Grounds, Hold, Job, JobId, Layout, NodeId, NodeSpec,
-    NodeStatus, OccupantId, Outcome, Profile, Recurrence, Report, SchedulerId, Shape, ShapeId, Span, Stage,
-    StageId, StopReason, Strain, TaskId, TaskSet, Time, Version,
+    NodeStatus, OccupantId, Outcome, Profile, Recurrence, Report, RuleTag, SchedulerId, Shape, ShapeId, Span,
+    Stage, StageId, StopReason, Strain, TaskId, TaskSet, Time, Version,
 };
 
 /// The changes of one critical section.
@@ -120,6 +120,10 @@ pub enum Change {
     },
     /// See [`Attempt::has_won`](crate::Attempt::has_won).
     Won(AttemptId),
+    /// Nothing has the shape any more. Only a cell with a rule says so.
+    ShapeReleased(ShapeId),
+    /// See [`Cell::notify`](crate::Cell::notify).
+    Noticed(RuleTag),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -224,6 +228,7 @@ impl Change {
             Configured(_) | NodeSet { .. } | ShapeDefined { .. } | AccountOpened(_) | Occupied { .. } => None,
             Vacated { .. } | Held { .. } | Twinned { .. } | Stopping { .. } | Won(_) => None,
             UseSampled | Strained { .. } | Timed { .. } | Profiled { .. } => None,
+            ShapeReleased(_) | Noticed(_) => None,
         }
     }
 }

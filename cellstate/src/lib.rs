@@ -39,8 +39,8 @@ pub use layout::{Bound, Gate, Layout, Lending, Queue, Seat};
 pub use refusal::{Refusal, RefusalKind};
 pub use replica::{Replica, Scope};
 pub use room::{
-    Account, Admission, Ask, BLOCK, Charge, Devices, Hold, Ledger, Load, Misconduct, Node, NodeState,
-    NodeStatus, Presence, Room, SetAside, SpanRule, Standing, Strain, nodes_in,
+    Account, Admission, Ask, BLOCK, Charge, Devices, Hold, Ledger, Liking, Load, Misconduct, Node, NodeState,
+    NodeStatus, Objection, Presence, Room, RuleTag, SetAside, SpanRule, Standing, Strain, nodes_in,
 };
 pub use snapshot::Snapshot;
 pub use spec::*;

@@ -1,6 +1,6 @@
 //! Why a claim, an eviction or a hold was not granted.
 
-use crate::{JobId, Name, NodeState, QueueId, Resource, Time};
+use crate::{JobId, NodeState, Objection, QueueId, Resource, Time};
 
 #[derive(Clone, Debug, PartialEq, Eq, strum::EnumDiscriminants)]
 #[strum_discriminants(
@@ -55,8 +55,8 @@ pub enum Refusal {
     Held {
         job: JobId,
     },
-    /// A rule that spans nodes said no.
-    Rule(Name),
+    /// The driver's rule said no.
+    Rule(Objection),
     /// Coarse detection: the node's version has moved.
     Stale,
 

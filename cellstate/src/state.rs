@@ -222,6 +222,8 @@ impl State {
             Change::Configured(layout) => self.room.ledger.configure(layout.clone()),
             Change::NodeSet { node, spec, status } => self.room.set_node(*node, spec, *status),
             Change::ShapeDefined { id, shape } => self.room.define_shape(*id, shape.clone()),
+            Change::ShapeReleased(id) => self.room.rule.iter_mut().for_each(|rule| rule.defined(*id, None)),
+            Change::Noticed(notice) => self.room.rule.iter_mut().for_each(|rule| rule.noticed(notice)),
             Change::AccountOpened(account) => self.room.ledger.open((**account).clone()),
             Change::Held { stage, hold } => self.room.set_hold(*stage, hold.as_deref().cloned()),
             Change::UseSampled => self.room.ledger.sample_use(),

@@ -193,7 +193,7 @@ fn describe(stage: &Stage, refusal: &Refusal) -> String {
         Refusal::Overloaded => "too high a load".into(),
         Refusal::Crowded => format!("max_per_node ({}) reached", shape.max_per_node.unwrap_or(0)),
         Refusal::Held { job } => format!("room held for job {job}"),
-        Refusal::Rule(rule) => format!("forbidden by rule {rule}"),
+        Refusal::Rule(objection) => objection.0.into(),
         other => <&str>::from(RefusalKind::from(other)).replace('_', " "),
     }
 }

@@ -27,7 +27,8 @@ use crate::log::ChangeLog;
 use crate::room::Watch;
 use crate::{
     Account, AccountId, Batch, Change, Fate, Invalid, Job, JobId, Ledger, Name, NodeId, Presence, QueueId,
-    Replica, SchedulerId, Scope, Seat, Shape, ShapeId, Sharing, Span, SpanRule, State, TaskId, Time, Version,
+    Replica, RuleTag, SchedulerId, Scope, Seat, Shape, ShapeId, Sharing, Span, SpanRule, State, TaskId, Time,
+    Version,
 };
 
 /// Why an operation was not carried out. Nothing has changed.
@@ -305,13 +306,20 @@ impl Cell {
     /// Installs the rule that spans nodes. Only replicas taken afterwards carry it.
     pub fn set_rule(&mut self, mut rule: Box<dyn SpanRule>) {
         let room = &self.state.room;
-        room.nodes().for_each(|(id, node)| rule.described(id, &node.spec));
+        room.nodes().for_each(|(id, node)| rule.described(id, Some(&node.spec)));
+        let shapes = (0..).map(ShapeId).zip(room.shapes()).filter(|(id, _)| self.shape_users[id.index()] > 0);
+        shapes.for_each(|(id, shape)| rule.defined(id, Some(shape)));
         let placed =
             self.state.attempts().filter(|attempt| !attempt.is_queued).map(|attempt| &attempt.charge);
         for charge in placed.chain(self.state.occupants.values()) {
-            rule.charged(room.shape(charge.shape), charge.node, 1);
+            rule.charged(charge.shape, charge.node, 1);
         }
         self.state.room.rule = Some(rule);
+    }
+
+    /// Tells the rule, and each copy of it in its turn, of a fact that is neither a node's nor a task's.
+    pub fn notify(&mut self, notice: RuleTag) {
+        self.emit(Change::Noticed(notice));
     }
 
     #[inline(always)]
@@ -350,10 +358,11 @@ impl Cell {
             Change::Ended(ending) => self.note_freed(ending.charge.node),
             Change::Vacated { charge, .. } => self.note_freed(charge.node),
             Change::NodeSet { node, .. } => self.note_freed(*node),
+            Change::Occupied { .. } => self.news.room_freed |= self.state.room.rule.is_some(),
             Change::Strained { node, strain } if strain.offer > self.state.room.node(*node).strain.offer => {
                 self.note_freed(*node)
             }
-            Change::Held { .. } => self.news.room_freed = true,
+            Change::Held { .. } | Change::Noticed(_) => self.news.room_freed = true,
             Change::Configured(_) => self.news.work_for = u64::MAX,
             _ => {}
         }
@@ -401,6 +410,9 @@ impl Cell {
         if self.shape_users[id.index()] == 0 {
             self.shape_ids.remove(self.state.room.shape(id));
             self.vacant_shapes.push(id);
+            if self.state.room.rule.is_some() {
+                self.emit(Change::ShapeReleased(id));
+            }
         }
     }
 

@@ -23,7 +23,7 @@ pub use self::ledger::{Account, Ledger, Standing};
 pub(crate) use self::load::Watch;
 pub use self::load::{Load, Strain};
 pub use self::node::{Admission, Devices, Misconduct, Node, NodeState, NodeStatus, Presence, SetAside};
-pub use self::rule::SpanRule;
+pub use self::rule::{Liking, Objection, RuleTag, SpanRule};
 use crate::{
     AccountId, Amounts, Bound, Bytes, Milli, Name, NodeId, NodeSpec, QueueId, Refusal, Shape, ShapeId,
     StageId, Time,
@@ -63,6 +63,11 @@ pub struct Room {
 impl Room {
     pub fn ledger(&self) -> &Ledger {
         &self.ledger
+    }
+
+    #[inline]
+    pub fn rule(&self) -> Option<&dyn SpanRule> {
+        self.rule.as_deref()
     }
 
     /// In their cell-wide order.
@@ -154,20 +159,22 @@ impl Room {
     /// Whether [`Room::eligible`] can fail for this shape.
     #[inline]
     pub fn is_choosy(&self, shape: ShapeId) -> bool {
-        self.tainted_nodes > 0 || !self.shape(shape).selector.is_empty()
+        self.tainted_nodes > 0
+            || !self.shape(shape).selector.is_empty()
+            || self.rule().is_some_and(|rule| rule.is_choosy(shape))
     }
 
     /// The tests whose answers change only when the node's description does.
     #[inline]
-    pub fn eligible(&self, shape: ShapeId, node: NodeId) -> Result<(), Refusal> {
-        if !self.is_choosy(shape) {
+    pub fn eligible(&self, id: ShapeId, node: NodeId) -> Result<(), Refusal> {
+        if !self.is_choosy(id) {
             return Ok(());
         }
-        let (shape, spec) = (self.shape(shape), &self.node(node).spec);
+        let (shape, spec) = (self.shape(id), &self.node(node).spec);
         match (shape.selects(spec), shape.tolerates(spec)) {
             (false, _) => Err(Refusal::Unselected),
             (_, false) => Err(Refusal::Tainted),
-            _ => Ok(()),
+            _ => self.rule().map_or(Ok(()), |rule| rule.eligible(id, node).map_err(Refusal::Rule)),
         }
     }
 
@@ -175,12 +182,7 @@ impl Room {
     pub fn could_hold(&self, id: ShapeId, node: NodeId) -> Result<u32, Refusal> {
         self.eligible(id, node)?;
         let (shape, mut capacity) = (self.shape(id), self.node(node).spec.capacity.clone());
-        if !capacity.covers(&shape.demand)
-            && let Some((resource, asked)) =
-                shape.demand.iter().find(|(resource, asked)| *asked > capacity.get(resource))
-        {
-            return Err(Refusal::Short { missing: asked - capacity.get(&resource), resource });
-        }
+        covers(&capacity, &shape.demand)?;
         let piece = node::gpu_piece(shape.demand.gpu);
         capacity.gpu.0 = capacity.gpu.0 / Milli::ONE.0 * (Milli::ONE.0 / piece * piece);
         Ok(capacity.holds(&shape.demand).min(shape.max_per_node.unwrap_or(u32::MAX)))
@@ -215,6 +217,23 @@ impl Room {
             return Err(Refusal::Crowded);
         }
         Ok(())
+    }
+
+    /// Whether a task would have room and pass the rule, if one task of each shape in `gone` left the node.
+    /// Parts of GPUs are added up as if they lay on one device.
+    pub fn fits_without(&self, id: ShapeId, node: NodeId, gone: &[ShapeId]) -> Result<(), Refusal> {
+        match self.fits(id, node) {
+            Err(Refusal::Short { .. } | Refusal::Crowded) | Ok(()) => {}
+            refused => return refused,
+        }
+        let (shape, mut free) = (self.shape(id), self.free(node));
+        gone.iter().for_each(|other| free.add(&self.shape(*other).demand, 1));
+        covers(&free, &shape.demand)?;
+        let leaving = || gone.iter().filter(|other| **other == id).count() as u32;
+        if shape.max_per_node.is_some_and(|max| self.count(id, node).saturating_sub(leaving()) >= max) {
+            return Err(Refusal::Crowded);
+        }
+        self.rule().map_or(Ok(()), |rule| rule.admits(id, node, gone).map_err(Refusal::Rule))
     }
 
     /// The tests whose answers are the same on every node.
@@ -275,7 +294,7 @@ impl Room {
             return Err(Refusal::Held { job: hold.stage.job });
         }
         if let Some(rule) = &self.rule {
-            rule.admits(shape, node).map_err(Refusal::Rule)?;
+            rule.admits(ask.shape, node, &[]).map_err(Refusal::Rule)?;
         }
         Ok(self.charge_for(ask.shape, node))
     }
@@ -393,7 +412,7 @@ impl Room {
             }
         }
         if let Some(rule) = &mut self.rule {
-            rule.charged(shape, node, sign);
+            rule.charged(charge.shape, node, sign);
         }
     }
 
@@ -402,6 +421,7 @@ impl Room {
     }
 
     pub(crate) fn define_shape(&mut self, id: ShapeId, shape: Arc<Shape>) {
+        self.rule.iter_mut().for_each(|rule| rule.defined(id, Some(&shape)));
         match self.shapes.get_mut(id.index()) {
             Some(unused) => *unused = shape,
             None => self.shapes.push(shape),
@@ -429,7 +449,7 @@ impl Room {
         self.columns.set_gpu_reach(id, gpus.reach());
         self.columns.set_open(id, status.state() == NodeState::Ready);
         if let Some(rule) = &mut self.rule {
-            rule.described(id, spec);
+            rule.described(id, (status.presence != Presence::Removed).then_some(spec));
         }
     }
 
@@ -462,4 +482,15 @@ impl Room {
         self.holds.sort_by_key(Hold::rank);
         self.ledger.set_held(&self.holds);
     }
+}
+
+#[inline]
+fn covers(amounts: &Amounts, demand: &Amounts) -> Result<(), Refusal> {
+    if !amounts.covers(demand)
+        && let Some((resource, asked)) =
+            demand.iter().find(|(resource, asked)| *asked > amounts.get(resource))
+    {
+        return Err(Refusal::Short { missing: asked - amounts.get(&resource), resource });
+    }
+    Ok(())
 }

@@ -89,7 +89,7 @@ pub struct Shape {
     /// Set by the cell with `max_per_node`, which counts the tasks of one stage and not of all that look alike.
     pub counted_for: Option<StageId>,
     /// Means whatever the driver's [`SpanRule`](crate::SpanRule) takes it to mean.
-    pub rule_tag: Option<u64>,
+    pub rule_tag: Option<crate::RuleTag>,
 }
 
 impl Shape {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Invalid, check_amounts, check_name};
 use crate::limits::{MAX_LABELS, MAX_NAME_BYTES};
-use crate::{Amounts, Milli, Name, Profile, require};
+use crate::{Amounts, Milli, Name, Profile, RuleTag, require};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NodeSpec {
@@ -25,6 +25,9 @@ pub struct NodeSpec {
     pub speeds: Speeds,
     /// Tells an agent that has returned from another agent with the same name.
     pub identity: u64,
+    /// For the driver's [`SpanRule`](crate::SpanRule).
+    #[serde(skip)]
+    pub rule_tag: Option<RuleTag>,
 }
 
 /// Relative to a standard node, which has 1 of each.
@@ -73,6 +76,7 @@ impl NodeSpec {
             taints: Vec::new(),
             speeds: Speeds::default(),
             identity: 0,
+            rule_tag: None,
         }
     }
 

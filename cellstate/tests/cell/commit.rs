@@ -239,7 +239,7 @@ fn a_rule_that_spans_nodes_catches_plans_on_different_nodes() {
     let [_, verdict] = proposals.map(|proposal| f.commit(&proposal));
     assert_eq!(
         (verdict.result, &verdict.losses[0].refusal),
-        (Conflict, &Refusal::Rule("one-per-rack".into()))
+        (Conflict, &Refusal::Rule(Objection("one-per-rack")))
     );
     f.end_all(jobs[0], Exit::SUCCESS);
     assert_eq!(f.refusal(jobs[1], 1), None);

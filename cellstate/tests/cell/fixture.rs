@@ -227,21 +227,32 @@ impl Fixture {
 pub struct OnePerRack {
     racks: std::collections::BTreeMap<NodeId, Option<Name>>,
     counts: std::collections::BTreeMap<Option<Name>, i64>,
+    is_tagged: std::collections::BTreeMap<ShapeId, bool>,
+    departures: u64,
 }
 
 impl SpanRule for OnePerRack {
-    fn admits(&self, shape: &Shape, node: NodeId) -> Result<(), Name> {
-        let is_taken = self.counts.get(&self.racks[&node]).is_some_and(|count| *count > 0);
-        if shape.rule_tag.is_some() && is_taken { Err("one-per-rack".into()) } else { Ok(()) }
+    fn defined(&mut self, id: ShapeId, shape: Option<&Shape>) {
+        self.is_tagged.insert(id, shape.is_some_and(|shape| shape.rule_tag.is_some()));
     }
 
-    fn charged(&mut self, shape: &Shape, node: NodeId, sign: i64) {
+    fn described(&mut self, node: NodeId, spec: Option<&NodeSpec>) {
+        self.racks.extend(spec.map(|spec| (node, spec.rack.clone())));
+    }
+
+    fn charged(&mut self, shape: ShapeId, node: NodeId, sign: i64) {
         *self.counts.entry(self.racks[&node].clone()).or_default() +=
-            sign * i64::from(shape.rule_tag.is_some());
+            sign * i64::from(self.is_tagged[&shape]);
+        self.departures += u64::from(sign < 0);
     }
 
-    fn described(&mut self, node: NodeId, spec: &NodeSpec) {
-        self.racks.insert(node, spec.rack.clone());
+    fn admits(&self, shape: ShapeId, node: NodeId, _: &[ShapeId]) -> Result<(), Objection> {
+        let is_taken = self.counts.get(&self.racks[&node]).is_some_and(|count| *count > 0);
+        if self.is_tagged[&shape] && is_taken { Err(Objection("one-per-rack")) } else { Ok(()) }
+    }
+
+    fn relief(&self, _: ShapeId) -> u64 {
+        self.departures
     }
 
     fn copy(&self) -> Box<dyn SpanRule> {
@@ -250,5 +261,6 @@ impl SpanRule for OnePerRack {
 }
 
 pub fn tagged(queue: &str, count: u32) -> JobSpec {
-    JobSpec::new(queue.into(), StageSpec::new(count, Shape { rule_tag: Some(1), ..amounts("cpu=1").into() }))
+    let rule_tag = Some(RuleTag(std::sync::Arc::new(())));
+    JobSpec::new(queue.into(), StageSpec::new(count, Shape { rule_tag, ..amounts("cpu=1").into() }))
 }

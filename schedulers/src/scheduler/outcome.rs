@@ -62,10 +62,12 @@ impl Scheduler {
         let ask = job.ask(stage.stage, now);
         let is_allowed = state.room().within_limits(&ask).is_ok() && state.room().admits(&ask, node).is_ok();
         // Whether a hold binds depends on the queues' shares, which the rest of the same commit may have moved.
+        // A rule depends on the order of the claims, which the commit takes job by job.
         // And the cell may itself have started the task that a claim names.
         if !is_allowed
             || loss.refusal == Refusal::TaskGone && loss.claim.task != Pick::Next
             || matches!(loss.refusal, Refusal::Stale | Refusal::Held { .. } | Refusal::HeadroomHeld { .. })
+            || matches!(loss.refusal, Refusal::Rule(_)) && state.room().rule().is_some()
         {
             return;
         }

@@ -151,10 +151,7 @@ fn pitfall_endless_rejection() {
     assert_eq!(d.nodes_of(job), [0, 1]);
     assert!(d.results.len() <= 3, "{:?}", d.results);
     assert!(d.schedulers[0].take_incidents().disagreements > 0);
-    assert_eq!(
-        d.why(job),
-        (Reason::Refused, "the commit keeps refusing it: forbidden by rule one-per-rack".into())
-    );
+    assert_eq!(d.why(job), (Reason::Refused, "the commit keeps refusing it: one-per-rack".into()));
 }
 
 #[test]
