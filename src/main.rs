@@ -8,6 +8,7 @@ mod config;
 mod files;
 mod flags;
 mod home;
+mod kube;
 mod protocol;
 mod server;
 mod store;

@@ -1,0 +1,5 @@
+//! Kubernetes mode.
+#![allow(dead_code, unused_imports)]
+
+mod api;
+mod objects;
