@@ -43,6 +43,12 @@ pub fn is_alive(pid: i32) -> bool {
     fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
 }
 
+/// Of those that start with `prefix`.
+pub fn sum_of_series(metrics: &str, prefix: &str) -> f64 {
+    let value = |line: &str| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap();
+    metrics.lines().filter(|line| line.starts_with(prefix)).map(value).sum()
+}
+
 impl Process {
     pub fn signal(&self, number: Signal) {
         signal(self.0.id() as i32, number);
@@ -249,10 +255,8 @@ impl Cluster {
         self.anonymous_http("GET", "/metrics").send().unwrap().text().unwrap()
     }
 
-    /// The sum of the series that start with `prefix`.
     pub fn metric(&self, prefix: &str) -> f64 {
-        let value = |line: &str| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap();
-        self.metrics().lines().filter(|line| line.starts_with(prefix)).map(value).sum()
+        sum_of_series(&self.metrics(), prefix)
     }
 }
 

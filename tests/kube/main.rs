@@ -1,0 +1,12 @@
+//! Tests of the real binary as the scheduler of a real etcd and kube-apiserver, on loopback.
+//! They need those programs in `$OHM_TEST_KUBE/bin`; `.ci/run` installs them.
+#![allow(dead_code)]
+
+#[allow(dead_code, reason = "what concerns agents is of no use here")]
+#[path = "../e2e/cluster.rs"]
+mod binary;
+mod cluster;
+mod deploy;
+mod manifests;
+mod ohm;
+mod servers;
