@@ -3,9 +3,10 @@ kind: Kustomization
 resources:
   - access.yaml
   - scheduler.yaml
-# Its name carries a hash, so a change of the settings restarts the replicas.
+# Its name gains a hash, so a change of the settings restarts the replicas.
+# Were it named like the lease, the hash would also be put into the role's `resourceNames`.
 configMapGenerator:
-  - name: ohm
+  - name: ohm-settings
     namespace: ohm-system
     files: [ohm.toml]
 images:

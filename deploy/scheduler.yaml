@@ -55,7 +55,7 @@ spec:
             - {name: settings, mountPath: /etc/ohm, readOnly: true}
             - {name: scratch, mountPath: /var/lib/ohm}
       volumes:
-        - {name: settings, configMap: {name: ohm}}
+        - {name: settings, configMap: {name: ohm-settings}}
         - {name: scratch, emptyDir: {}}
 ---
 apiVersion: policy/v1
