@@ -3,3 +3,4 @@
 
 mod api;
 mod objects;
+mod rules;

@@ -182,7 +182,12 @@ impl Room {
     pub fn could_hold(&self, id: ShapeId, node: NodeId) -> Result<u32, Refusal> {
         self.eligible(id, node)?;
         let (shape, mut capacity) = (self.shape(id), self.node(node).spec.capacity.clone());
-        covers(&capacity, &shape.demand)?;
+        if !capacity.covers(&shape.demand)
+            && let Some((resource, asked)) =
+                shape.demand.iter().find(|(resource, asked)| *asked > capacity.get(resource))
+        {
+            return Err(Refusal::Short { missing: asked - capacity.get(&resource), resource });
+        }
         let piece = node::gpu_piece(shape.demand.gpu);
         capacity.gpu.0 = capacity.gpu.0 / Milli::ONE.0 * (Milli::ONE.0 / piece * piece);
         Ok(capacity.holds(&shape.demand).min(shape.max_per_node.unwrap_or(u32::MAX)))
@@ -217,23 +222,6 @@ impl Room {
             return Err(Refusal::Crowded);
         }
         Ok(())
-    }
-
-    /// Whether a task would have room and pass the rule, if one task of each shape in `gone` left the node.
-    /// Parts of GPUs are added up as if they lay on one device.
-    pub fn fits_without(&self, id: ShapeId, node: NodeId, gone: &[ShapeId]) -> Result<(), Refusal> {
-        match self.fits(id, node) {
-            Err(Refusal::Short { .. } | Refusal::Crowded) | Ok(()) => {}
-            refused => return refused,
-        }
-        let (shape, mut free) = (self.shape(id), self.free(node));
-        gone.iter().for_each(|other| free.add(&self.shape(*other).demand, 1));
-        covers(&free, &shape.demand)?;
-        let leaving = || gone.iter().filter(|other| **other == id).count() as u32;
-        if shape.max_per_node.is_some_and(|max| self.count(id, node).saturating_sub(leaving()) >= max) {
-            return Err(Refusal::Crowded);
-        }
-        self.rule().map_or(Ok(()), |rule| rule.admits(id, node, gone).map_err(Refusal::Rule))
     }
 
     /// The tests whose answers are the same on every node.
@@ -294,7 +282,7 @@ impl Room {
             return Err(Refusal::Held { job: hold.stage.job });
         }
         if let Some(rule) = &self.rule {
-            rule.admits(ask.shape, node, &[]).map_err(Refusal::Rule)?;
+            rule.admits(ask.shape, node).map_err(Refusal::Rule)?;
         }
         Ok(self.charge_for(ask.shape, node))
     }
@@ -482,15 +470,4 @@ impl Room {
         self.holds.sort_by_key(Hold::rank);
         self.ledger.set_held(&self.holds);
     }
-}
-
-#[inline]
-fn covers(amounts: &Amounts, demand: &Amounts) -> Result<(), Refusal> {
-    if !amounts.covers(demand)
-        && let Some((resource, asked)) =
-            demand.iter().find(|(resource, asked)| *asked > amounts.get(resource))
-    {
-        return Err(Refusal::Short { missing: asked - amounts.get(&resource), resource });
-    }
-    Ok(())
 }

@@ -43,12 +43,12 @@ pub trait SpanRule: Any + fmt::Debug + Send + Sync {
         Ok(())
     }
 
-    /// The other tests, as if one task of each shape in `gone` had left the node.
-    fn admits(&self, shape: ShapeId, node: NodeId, gone: &[ShapeId]) -> Result<(), Objection>;
+    /// The other tests.
+    fn admits(&self, shape: ShapeId, node: NodeId) -> Result<(), Objection>;
 
     /// Those of a block's nodes in `mask` that it [admits](SpanRule::admits) the shape to.
     fn admitting(&self, shape: ShapeId, block: usize, mask: u64) -> u64 {
-        let admitted = nodes_in(block, mask).filter(|node| self.admits(shape, *node, &[]).is_ok());
+        let admitted = nodes_in(block, mask).filter(|node| self.admits(shape, *node).is_ok());
         admitted.map(|node| 1 << (node.index() % BLOCK)).sum()
     }
 

@@ -246,7 +246,7 @@ impl SpanRule for OnePerRack {
         self.departures += u64::from(sign < 0);
     }
 
-    fn admits(&self, shape: ShapeId, node: NodeId, _: &[ShapeId]) -> Result<(), Objection> {
+    fn admits(&self, shape: ShapeId, node: NodeId) -> Result<(), Objection> {
         let is_taken = self.counts.get(&self.racks[&node]).is_some_and(|count| *count > 0);
         if self.is_tagged[&shape] && is_taken { Err(Objection("one-per-rack")) } else { Ok(()) }
     }

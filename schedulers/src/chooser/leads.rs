@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use ohm_cellstate::{BLOCK, Charge, NodeId, Room};
+use ohm_cellstate::{BLOCK, Charge, Liking, NodeId, Room, nodes_in};
 
 use super::Gate;
 use super::masks::Bits;
@@ -20,20 +20,68 @@ pub(super) struct Leads {
     pub tightest: Ties,
     /// How many homes, in the thread's order, this generation has found full.
     pub full_homes: usize,
+    pub ruled: Ruled,
+}
+
+/// What the cell's rule has said. It holds for a block until room is freed there, or the rule's relief changes.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Ruled {
+    relief: u64,
+    /// A bit for each block that has room, but only on nodes that the rule refuses.
+    barred: Bits,
+    /// For each block, no node in it is liked better than this.
+    pub likings: Vec<Liking>,
+}
+
+impl Ruled {
+    #[inline]
+    pub fn barred(&self, word: usize) -> u64 {
+        self.barred.get(word).copied().unwrap_or(0)
+    }
+
+    pub fn bar(&mut self, block: usize) {
+        self.barred.resize(self.barred.len().max(block / 64 + 1), 0);
+        self.barred[block / 64] |= 1 << (block % 64);
+    }
+
+    fn clear(&mut self) {
+        self.barred.clear();
+        self.likings.clear();
+    }
+
+    #[inline]
+    fn doubt(&mut self, freed: &Bits) {
+        self.barred.iter_mut().zip(freed).for_each(|(barred, freed)| *barred &= !freed);
+        for (likings, freed) in self.likings.chunks_mut(64).zip(freed) {
+            for block in nodes_in(0, *freed) {
+                likings.get_mut(block.index()).into_iter().for_each(|liking| *liking = Liking::MAX);
+            }
+        }
+    }
 }
 
 impl Leads {
+    #[inline]
+    pub fn heed(&mut self, relief: u64) {
+        if std::mem::replace(&mut self.ruled.relief, relief) != relief {
+            self.ruled.clear();
+            self.full_homes = 0;
+        }
+    }
+
     pub fn update(&mut self, room: &Room, freed: &VecDeque<Bits>, generation: u64, node_epoch: u64) {
         let missed = (generation - self.generation) as usize;
         if self.node_epoch != node_epoch {
             self.eligible.clear();
         }
         if self.node_epoch != node_epoch || missed >= freed.len() {
+            self.ruled.clear();
             self.blocks.clear();
             self.blocks.resize(room.blocks().div_ceil(64), u64::MAX);
         } else {
             for freed in freed.iter().rev().skip(1).take(missed) {
                 self.blocks.iter_mut().zip(freed).for_each(|(blocks, freed)| *blocks |= freed);
+                self.ruled.doubt(freed);
             }
         }
         (self.generation, self.node_epoch) = (generation, node_epoch);

@@ -2,6 +2,7 @@
 
 mod gpu;
 mod leads;
+mod liking;
 mod masks;
 mod score;
 mod search;
@@ -11,7 +12,8 @@ use std::ops::Range;
 
 use ohm_cellstate::limits::MAX_FALLBACKS;
 use ohm_cellstate::{
-    Amounts, Ask, BLOCK, Change, Charge, Fallbacks, NodeId, Profile, Room, Scope, ShapeId, State, nodes_in,
+    Amounts, Ask, BLOCK, Change, Charge, Fallbacks, NodeId, Profile, Room, Scope, ShapeId, SpanRule, State,
+    nodes_in,
 };
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -217,13 +219,14 @@ impl Chooser {
 
     /// Whether some node has the room, leaving aside holds and rules that span nodes.
     pub fn may_fit(&mut self, room: &Room, shape: ShapeId) -> bool {
-        let mut search = self.search(room, shape);
+        let mut search = self.search(room, shape).ignoring_rule();
         search.next_block(0..room.node_slots()).is_some()
     }
 
     /// The same for so many tasks at once.
     pub fn may_fit_all(&mut self, room: &Room, shape: ShapeId, tasks: u32) -> bool {
-        let (mut search, mut range, mut slots) = (self.search(room, shape), 0..room.node_slots(), 0u64);
+        let (mut search, mut range, mut slots) =
+            (self.search(room, shape).ignoring_rule(), 0..room.node_slots(), 0u64);
         while slots < tasks.into()
             && let Some((block, mask)) = search.next_block(range.clone())
         {
@@ -239,7 +242,9 @@ impl Chooser {
 
     /// All the nodes that have the room, unless they are more than `most`.
     pub fn few_fitting(&mut self, room: &Room, shape: ShapeId, most: usize) -> Option<Vec<NodeId>> {
-        let nodes = Vec::from_iter(self.search(room, shape).fitting(0..room.node_slots()).take(most + 1));
+        let nodes = Vec::from_iter(
+            self.search(room, shape).ignoring_rule().fitting(0..room.node_slots()).take(most + 1),
+        );
         (nodes.len() <= most).then_some(nodes)
     }
 
@@ -268,6 +273,18 @@ impl Chooser {
 
     #[inline(always)]
     pub fn choose(&mut self, gate: &Gate<'_>, profile: Option<Profile>) -> Option<Charge> {
+        let charge = self.choose_by_room(gate, profile)?;
+        Some(gate.room.rule().map_or(charge, |rule| self.improve(charge, rule, gate)))
+    }
+
+    #[inline(never)]
+    fn improve(&mut self, usual: Charge, rule: &dyn SpanRule, gate: &Gate<'_>) -> Charge {
+        let sign = if self.placement == Placement::Pack { 1.0 } else { -1.0 };
+        self.search(gate.room, gate.ask.shape).improve(usual, rule, sign, gate)
+    }
+
+    #[inline(always)]
+    fn choose_by_room(&mut self, gate: &Gate<'_>, profile: Option<Profile>) -> Option<Charge> {
         let Gate { room, ask, .. } = *gate;
         match self.placement {
             Placement::Pack if self.gpus.is_some() => self.pack_beside_gpus(gate),
@@ -356,7 +373,10 @@ impl Chooser {
         // Each from another place, or all holds would count on the same room.
         let start =
             if room.node_slots() > LARGE_CELL { self.rng.random_range(0..room.node_slots()) } else { 0 };
-        let could_hold = |node: &NodeId| room.is_open(*node) && room.could_hold(shape, *node).is_ok();
+        // Room is no use where the rule says no. A gang's first tasks may change what it says to the rest.
+        let is_allowed = |node| tasks > 1 || room.rule().is_none_or(|rule| rule.admits(shape, node).is_ok());
+        let could_hold =
+            |node: &NodeId| room.is_open(*node) && room.could_hold(shape, *node).is_ok() && is_allowed(*node);
         let all = || self.parts[0].territory.ranges().iter().cloned().flatten();
         let nodes = all().skip(start).chain(all().take(start)).map(NodeId::from_index);
         let mut nodes: Vec<_> = nodes.filter(could_hold).take(HOLD_SAMPLE * wanted).collect();
@@ -389,8 +409,10 @@ impl Chooser {
         }
         let Part { territory, leads } = &mut self.parts[part];
         let leads = &mut leads[shape.index()];
+        room.rule().into_iter().for_each(|rule| leads.heed(rule.relief(shape)));
         Search {
             room,
+            rule: room.rule(),
             shape,
             leads,
             territory,

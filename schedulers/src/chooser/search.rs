@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ohm_cellstate::{BLOCK, Charge, NodeId, Room, ShapeId, nodes_in};
+use ohm_cellstate::{BLOCK, Charge, NodeId, Room, ShapeId, SpanRule, nodes_in};
 use smallvec::SmallVec;
 
 use super::masks::{allowed, within};
@@ -20,9 +20,22 @@ pub(super) struct Search<'a> {
     pub weights: [f32; 3],
     /// A mask for each block, or none for all nodes.
     pub among: Option<&'a [u64]>,
+    pub rule: Option<&'a dyn SpanRule>,
 }
 
 impl Search<'_> {
+    /// For questions about several tasks: under a rule such as affinity, the first can open nodes to the next.
+    #[inline]
+    pub fn ignoring_rule(self) -> Self {
+        Self { rule: None, ..self }
+    }
+
+    /// A word's worth of the blocks that are worth a look.
+    #[inline]
+    fn leads(&self, word: usize) -> u64 {
+        self.leads.blocks[word] & !self.rule.map_or(0, |_| self.leads.ruled.barred(word))
+    }
+
     /// The tightest fit in the first block that has one. Taking the first keeps the later blocks empty.
     #[inline(always)]
     pub fn pack(&mut self, gate: &Gate<'_>) -> Option<Charge> {
@@ -93,7 +106,7 @@ impl Search<'_> {
 
     /// The admitted node with the least emptiness times `sign`.
     #[inline]
-    fn best_in(
+    pub fn best_in(
         &self,
         block: usize,
         mut mask: u64,
@@ -117,7 +130,7 @@ impl Search<'_> {
     pub fn next_block(&mut self, nodes: Range<usize>) -> Option<(usize, u64)> {
         let blocks = nodes.start / BLOCK..nodes.end.div_ceil(BLOCK);
         (blocks.start / 64..blocks.end.div_ceil(64)).find_map(|word| {
-            let leads = nodes_in(word, self.leads.blocks[word] & within(word, &blocks));
+            let leads = nodes_in(word, self.leads(word) & within(word, &blocks));
             leads.map(NodeId::index).find_map(|block| self.look(block, &nodes))
         })
     }
@@ -133,14 +146,14 @@ impl Search<'_> {
     pub fn last_block(&mut self, nodes: Range<usize>) -> Option<(usize, u64)> {
         let blocks = nodes.start / BLOCK..nodes.end.div_ceil(BLOCK);
         (blocks.start / 64..blocks.end.div_ceil(64)).rev().find_map(|word| {
-            let leads = nodes_in(0, (self.leads.blocks[word] & within(word, &blocks)).reverse_bits());
+            let leads = nodes_in(0, (self.leads(word) & within(word, &blocks)).reverse_bits());
             leads.map(|bit| word * 64 + 63 - bit.index()).find_map(|block| self.look(block, &nodes))
         })
     }
 
     #[inline]
     pub fn may_have_room(&self, block: usize) -> bool {
-        self.leads.blocks[block / 64] >> (block % 64) & 1 == 1
+        self.leads(block / 64) >> (block % 64) & 1 == 1
     }
 
     #[inline]
@@ -163,6 +176,11 @@ impl Search<'_> {
         }
         if mask == 0 {
             self.leads.blocks[block / 64] &= !(1 << (block % 64));
+        } else if let Some(rule) = self.rule {
+            mask = rule.admitting(shape, block, mask);
+            if mask == 0 {
+                self.leads.ruled.bar(block);
+            }
         }
         Some((block, mask & within(block, nodes))).filter(|(_, mask)| *mask != 0)
     }

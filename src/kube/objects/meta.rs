@@ -65,7 +65,11 @@ pub struct Key {
 
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.namespace.is_empty() { self.name.fmt(f) } else { write!(f, "{}/{}", self.namespace, self.name) }
+        if self.namespace.is_empty() {
+            self.name.fmt(f)
+        } else {
+            write!(f, "{}/{}", self.namespace, self.name)
+        }
     }
 }
 
@@ -97,7 +101,8 @@ pub mod annotation {
 
     pub(super) fn read<'de, D: Deserializer<'de>>(from: D) -> Result<Labels, D::Error> {
         Labels::read(from, |key| {
-            key.starts_with(OWN_PREFIX) || [VOLCANO_GROUP, VOLCANO_TASK, BIND_COMPLETED, MIRROR].contains(&key)
+            key.starts_with(OWN_PREFIX)
+                || [VOLCANO_GROUP, VOLCANO_TASK, BIND_COMPLETED, MIRROR].contains(&key)
         })
     }
 }

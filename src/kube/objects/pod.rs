@@ -33,6 +33,7 @@ pub struct PodSpec {
     pub scheduling_gates: Box<[Named]>,
     pub priority: i32,
     pub preemption_policy: PreemptionPolicy,
+    pub restart_policy: RestartPolicy,
     pub active_deadline_seconds: Option<i64>,
     pub termination_grace_period_seconds: Option<i64>,
 
@@ -67,6 +68,15 @@ pub enum PreemptionPolicy {
     Never,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+pub enum RestartPolicy {
+    #[default]
+    Always,
+    OnFailure,
+    #[serde(other)]
+    Never,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct Container {
@@ -80,7 +90,7 @@ pub struct Container {
 }
 
 fn is_always<'de, D: Deserializer<'de>>(from: D) -> Result<bool, D::Error> {
-    Ok(Text::deserialize(from)? == "Always")
+    Ok(RestartPolicy::deserialize(from)? == RestartPolicy::Always)
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

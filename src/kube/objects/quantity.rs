@@ -75,7 +75,8 @@ fn parse(text: &str) -> Option<Quantity> {
         carry = product / 10;
         match u32::try_from(place) {
             Ok(place) => {
-                total = total.saturating_add(10i128.saturating_pow(place).saturating_mul((product % 10) as i128))
+                total =
+                    total.saturating_add(10i128.saturating_pow(place).saturating_mul((product % 10) as i128))
             }
             Err(_) => is_inexact |= product % 10 != 0,
         }

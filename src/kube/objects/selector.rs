@@ -55,7 +55,9 @@ impl Requirement {
     fn has_only_label_values(&self) -> bool {
         self.values.iter().all(|value| {
             let is_inner = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-            value.len() <= 63 && value.chars().all(is_inner) && value.trim_matches(['-', '_', '.']) == &**value
+            value.len() <= 63
+                && value.chars().all(is_inner)
+                && value.trim_matches(['-', '_', '.']) == &**value
         })
     }
 }

@@ -14,15 +14,30 @@ pub enum Volume {
     /// The volume's own name. Its claim is `<pod>-<volume>`.
     Ephemeral(Text),
     /// A disk that is described in the pod itself, or a kind of source that ohm does not know.
-    Inline { name: Text, source: Text },
+    Inline {
+        name: Text,
+        source: Text,
+    },
 }
 
 /// The sources that are neither attached to a node nor exclusive.
-const SERVED_ANYWHERE: [&str; 10] =
-    ["emptyDir", "configMap", "secret", "downwardAPI", "projected", "hostPath", "nfs", "csi", "image", "gitRepo"];
+const SERVED_ANYWHERE: [&str; 10] = [
+    "emptyDir",
+    "configMap",
+    "secret",
+    "downwardAPI",
+    "projected",
+    "hostPath",
+    "nfs",
+    "csi",
+    "image",
+    "gitRepo",
+];
 
 impl Volume {
-    pub(super) fn read_those_that_matter<'de, D: Deserializer<'de>>(from: D) -> Result<Box<[Self]>, D::Error> {
+    pub(super) fn read_those_that_matter<'de, D: Deserializer<'de>>(
+        from: D,
+    ) -> Result<Box<[Self]>, D::Error> {
         Ok(Vec::<AnyVolume>::deserialize(from)?.into_iter().filter_map(|volume| volume.0).collect())
     }
 }
@@ -155,18 +170,29 @@ struct OldDisk {
     id: Text,
 }
 
+/// The sources from before CSI whose disks count against a driver's limit.
+const MIGRATED: [(&str, &str); 5] = [
+    ("awsElasticBlockStore", "ebs.csi.aws.com"),
+    ("gcePersistentDisk", "pd.csi.storage.gke.io"),
+    ("azureDisk", "disk.csi.azure.com"),
+    ("cinder", "cinder.csi.openstack.org"),
+    ("portworxVolume", "pxd.portworx.com"),
+];
+
+impl Disk {
+    pub fn driver_for(source: &str) -> Option<Text> {
+        MIGRATED.into_iter().find(|(own, _)| *own == source).map(|(_, driver)| driver.into())
+    }
+}
+
 impl From<WrittenVolumeSpec> for VolumeSpec {
     fn from(written: WrittenVolumeSpec) -> Self {
-        let old = [
-            ("ebs.csi.aws.com", written.aws_elastic_block_store),
-            ("pd.csi.storage.gke.io", written.gce_persistent_disk),
-            ("disk.csi.azure.com", written.azure_disk),
-            ("cinder.csi.openstack.org", written.cinder),
-            ("pxd.portworx.com", written.portworx_volume),
-        ];
+        let WrittenVolumeSpec { aws_elastic_block_store: aws, gce_persistent_disk: gce, .. } = written;
+        let mut old =
+            [aws, gce, written.azure_disk, written.cinder, written.portworx_volume].into_iter().zip(MIGRATED);
         let migrated =
-            || old.into_iter().find_map(|(driver, disk)| Some(Disk { handle: disk?.id, driver: driver.into() }));
-        Self { node_affinity: written.node_affinity.required, disk: written.csi.or_else(migrated) }
+            old.find_map(|(disk, (_, driver))| Some(Disk { handle: disk?.id, driver: driver.into() }));
+        Self { node_affinity: written.node_affinity.required, disk: written.csi.or(migrated) }
     }
 }
 
@@ -175,6 +201,7 @@ impl From<WrittenVolumeSpec> for VolumeSpec {
 pub struct StorageClass {
     #[serde(rename = "metadata")]
     pub meta: Meta,
+    pub provisioner: Text,
     pub volume_binding_mode: BindingMode,
 }
 
