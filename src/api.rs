@@ -202,7 +202,8 @@ pub enum Until {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Why {
-    pub id: JobId,
+    /// None for a pod that is in no job.
+    pub id: Option<JobId>,
     pub target: String,
     pub state: WorkState,
     pub reasons: Vec<WhyEntry>,

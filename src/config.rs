@@ -7,14 +7,15 @@ use ohm_schedulers::speculation::SpeculationSpec;
 use ohm_schedulers::{Lineup, SchedulerSpec};
 use serde::Deserialize;
 
-use crate::account;
 use crate::files::Document;
+use crate::{account, kube};
 
 #[derive(Clone, Debug)]
 pub struct Config {
     pub lineup: Lineup,
     pub terms: Terms,
     pub history: Retention,
+    pub kubernetes: kube::Settings,
     /// Where it was read from, for a reload.
     pub file: Option<PathBuf>,
 }
@@ -31,6 +32,7 @@ struct ConfigFile {
     user: Vec<UserSpec>,
     mapping: Vec<Mapping>,
     half_life: Option<Span>,
+    kubernetes: kube::Settings,
 }
 
 /// How much of the past is kept. The oldest goes when any of these is passed.
@@ -50,8 +52,8 @@ impl Default for Retention {
 
 impl Config {
     /// The top-level keys that only a configuration has.
-    pub const OWN_KEYS: [&str; 7] =
-        ["half_life", "mapping", "lost_after", "kill_grace", "history", "scheduler", "speculation"];
+    pub const OWN_KEYS: [&str; 8] =
+        ["half_life", "mapping", "lost_after", "kill_grace", "history", "kubernetes", "scheduler", "speculation"];
 
     pub fn load(path: Option<&Path>) -> Result<Self, Invalid> {
         let Some(path) = path else { return Self::validate(ConfigFile::default()) };
@@ -64,6 +66,7 @@ impl Config {
 
     fn validate(file: ConfigFile) -> Result<Self, Invalid> {
         let terms = Terms::new(file.lost_after, file.kill_grace)?;
+        file.kubernetes.validate().map_err(|fault| fault.within("kubernetes"))?;
         let mut sharing = Sharing {
             queues: file.queue,
             users: file.user,
@@ -74,6 +77,6 @@ impl Config {
             sharing.add_groups(account::name(), account::groups());
         }
         let lineup = Lineup::new(file.scheduler, sharing)?.with_speculation(file.speculation)?;
-        Ok(Self { lineup, terms, history: file.history, file: None })
+        Ok(Self { lineup, terms, history: file.history, kubernetes: file.kubernetes, file: None })
     }
 }

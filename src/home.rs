@@ -29,6 +29,10 @@ impl Home {
         Self(dir.into())
     }
 
+    pub fn dir(&self) -> &Path {
+        &self.0
+    }
+
     pub fn server_dir(&self) -> PathBuf {
         self.0.join("server")
     }

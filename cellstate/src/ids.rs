@@ -49,6 +49,8 @@ table_id! {
     TaskIndex(u32);
     /// Work that takes room in the cell but was not placed by it.
     OccupantId(u64);
+    /// A bound on how many of some tasks may be evicted.
+    BudgetId(u64);
 }
 
 impl QueueId {

@@ -31,7 +31,7 @@ mod units;
 pub use amounts::{Amounts, Resource, Share};
 pub use attempt::{Attempt, Exit, Outcome, Report, StopReason, Usage};
 pub use backup::{Grounds, Oversight, Progress, Signal, Symptom};
-pub use cell::{Archive, Cell, News, Rejected, Target};
+pub use cell::{Archive, Cell, Heading, News, Rejected, Target};
 pub use change::{Batch, Change, Ending, Fate, Placement, Start};
 pub use ids::*;
 pub use job::{Abort, Job, Stage, TaskCounts, TaskPhase, TaskRecord, WorkState};

@@ -101,6 +101,10 @@ impl State {
         self.attempts.get(id)
     }
 
+    pub fn occupant(&self, id: OccupantId) -> Option<Charge> {
+        self.occupants.get(&id).copied()
+    }
+
     pub fn attempts(&self) -> impl Iterator<Item = &Attempt> {
         self.attempts.slots().iter().flatten()
     }

@@ -23,6 +23,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use ohm_cellstate::{Invalid, Span};
+use tracing_subscriber::filter::{self, LevelFilter};
+use tracing_subscriber::prelude::*;
 
 use self::client::Client;
 use self::job_args::JobArgs;
@@ -44,7 +46,7 @@ struct Cli {
 
 #[derive(clap::Args)]
 struct Target {
-    /// A job (7, or `last` for your latest), a stage (7.map) or a task (7.3, 7.map.3)
+    /// A job (7, or `last` for your latest), a stage (7.map) or a task (7.3, 7.map.3); on Kubernetes also NAMESPACE/POD
     #[arg(value_name = "ID")]
     id: String,
 }
@@ -122,7 +124,7 @@ enum Command {
     /// Cordon, drain, resume or remove a node
     #[command(subcommand)]
     Node(NodeCommand),
-    /// Run the server, with an agent for this machine
+    /// Run the server, with an agent for this machine, or as a Kubernetes scheduler
     Serve(serve::ServeArgs),
     /// Make the server read its configuration again; a bad file leaves the old one in force
     Reload,
@@ -193,6 +195,9 @@ pub fn main() -> ExitCode {
         .with_writer(std::io::stderr)
         .with_target(false)
         .with_max_level(level)
+        .finish()
+        // It logs every failed call, which floods an outage. What matters is logged where it is handled.
+        .with(filter::Targets::new().with_default(level).with_target("kube_client", LevelFilter::OFF))
         .init();
     start(command, output).unwrap_or_else(|error| {
         // Whoever read the output has seen enough, as with `| head`. A shell shows the same for any program.

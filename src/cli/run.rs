@@ -26,7 +26,7 @@ use crate::agent::Mode;
 use crate::api::{AttemptView, JobView, LogQuery, SchedulerView};
 use crate::config::Config;
 use crate::home::Home;
-use crate::server::{Server, ServerOptions};
+use crate::server::{Purpose, Server, ServerOptions};
 
 /// Each takes a connection. The output of later jobs is shown as earlier ones finish.
 const JOBS_FOLLOWED_AT_ONCE: usize = 200;
@@ -81,7 +81,7 @@ pub async fn run(args: RunArgs, output: Output) -> Result<ExitCode> {
         tempfile::Builder::new().prefix("ohm-").tempdir().context("cannot make a temporary directory")?;
     let (home, listen) = (Home::at(dir.path()), SocketAddr::from((Ipv4Addr::LOCALHOST, 0)));
     let server =
-        Server::start(ServerOptions { home: home.clone(), config, listen, is_embedded: true }).await?;
+        Server::start(ServerOptions { home: home.clone(), config, listen, purpose: Purpose::Embedded }).await?;
     let (client_access, agent_access) = (server.client_access(), server.agent_access());
     let run = async {
         let _agent = start_agent(home, agent_access, Mode::Embedded).await?;

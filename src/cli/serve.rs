@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use ohm_cellstate::Invalid;
@@ -14,8 +15,9 @@ use tokio_util::task::AbortOnDropHandle;
 use super::output::Output;
 use crate::agent::{self, AgentOptions, Mode, NodeArgs, ServerSource};
 use crate::config::Config;
-use crate::home::{Access, Home, SERVER_VARIABLE, TOKEN_VARIABLE};
-use crate::server::{Server, ServerOptions};
+use crate::home::{self, Access, Home, SERVER_VARIABLE, TOKEN_VARIABLE};
+use crate::kube::{self, Connection, Desk};
+use crate::server::{Purpose, Server, ServerOptions};
 
 /// How long the server waits for its own agent before it reports ready without it.
 const OWN_AGENT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
@@ -33,6 +35,15 @@ pub struct ServeArgs {
     /// Run no tasks on this machine
     #[arg(long)]
     no_agent: bool,
+    /// Also answer /healthz, /readyz and /metrics, and nothing else, on this address, which may be any
+    #[arg(long, value_name = "ADDRESS")]
+    probes: Option<SocketAddr>,
+    /// Schedule a Kubernetes cluster's pods, and run nothing here
+    #[arg(long)]
+    kubernetes: bool,
+    /// [default: $KUBECONFIG, the pod's service account, or ~/.kube/config]
+    #[arg(long, value_name = "FILE", requires = "kubernetes")]
+    kubeconfig: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -52,15 +63,37 @@ pub async fn serve(args: ServeArgs, output: Output) -> Result<()> {
     if !args.listen.ip().is_loopback() {
         bail!(Invalid::new(
             format_args!("--listen {}", args.listen),
-            "the server has no TLS, so it listens only on loopback"
+            "the server has no TLS, so it listens only on loopback; for health and metrics, see --probes"
         ));
     }
     let mut interrupts = Interrupts::listen()?;
-    let server =
-        Server::start(ServerOptions { home: home.clone(), config, listen: args.listen, is_embedded: false })
-            .await?;
-    let (client_access, agent_access) = (server.client_access(), server.agent_access());
+    let cluster = match args.kubernetes {
+        true => Some((Connection::open(args.kubeconfig.as_deref()).await?, Arc::<Desk>::default())),
+        false => None,
+    };
+    let purpose = cluster.as_ref().map_or(Purpose::Lasting, |(_, desk)| Purpose::Kubernetes(desk.clone()));
+    let settings = config.kubernetes.clone();
+    let server = Server::start(ServerOptions { home: home.clone(), config, listen: args.listen, purpose }).await?;
+    let (client_access, agent_access, host) = (server.client_access(), server.agent_access(), server.host());
+    let probes = match args.probes {
+        Some(address) => Some(server.open_probes(address).await),
+        None => None,
+    };
+    let announce = || {
+        let mut addresses = serde_json::json!({ "url": client_access.url });
+        if let Some(address) = probes.transpose()? {
+            addresses["probes"] = format!("http://{address}").into();
+        }
+        client_access.write(&home.access_file())?;
+        tracing::info!("serving on {}; clients read {}", client_access.url, home.access_file().display());
+        output.print(&addresses, |_| String::new())
+    };
     let serve = async {
+        if let Some((connection, desk)) = cluster {
+            home::create_private_dir(home.dir())?;
+            announce()?;
+            return kube::schedule(connection, settings, host, desk, interrupts.next()).await;
+        }
         agent_access.write(&home.join_file())?;
         let _agent = match args.no_agent {
             true => None,
@@ -73,9 +106,7 @@ pub async fn serve(args: ServeArgs, output: Output) -> Result<()> {
         // Each agent and each waiting client takes a file. Raised only now, so that the keeper's tasks do not inherit it.
         let open_files = rustix::process::getrlimit(Resource::Nofile);
         rustix::process::setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files })?;
-        client_access.write(&home.access_file())?;
-        tracing::info!("serving on {}; clients read {}", client_access.url, home.access_file().display());
-        output.print(&serde_json::json!({ "url": client_access.url }), |_| String::new())?;
+        announce()?;
         interrupts.next().await;
         tracing::info!("{STOPPING}");
         Ok(())

@@ -228,6 +228,10 @@ impl Metrics {
         Ok(metrics)
     }
 
+    pub fn registry(&self) -> &Registry {
+        &self.registry
+    }
+
     /// A scheduler that keeps its name keeps its counts, and one that is gone takes its series with it.
     pub fn seat(&self, seatings: &[Seating]) {
         let old = self.schedulers.load_full();
@@ -303,16 +307,20 @@ impl Metrics {
         self.syncs.observe(took.as_secs_f64());
     }
 
+    pub fn count_placements(&self, by: SchedulerId, waits: &[Span]) {
+        if let Some(scheduler) = self.scheduler(by) {
+            let (histogram, mut longest) = (scheduler.waits.local(), scheduler.longest_wait.lock());
+            waits.iter().for_each(|wait| histogram.observe(wait.as_secs_f64().max(0.0)));
+            *longest = waits.iter().copied().fold(*longest, Span::max);
+            scheduler.placements.inc_by(waits.len() as u64);
+        }
+    }
+
     pub fn count_durable(&self, tally: &mut Tally) {
         tally.events.drain(..).for_each(|event| self.backups.count(event));
         self.speculation.placements.inc_by(std::mem::take(&mut tally.backups));
         for (id, waits) in tally.waits.iter_mut().filter(|(_, waits)| !waits.is_empty()) {
-            if let Some(scheduler) = self.scheduler(*id) {
-                let (histogram, mut longest) = (scheduler.waits.local(), scheduler.longest_wait.lock());
-                waits.iter().for_each(|wait| histogram.observe(wait.as_secs_f64().max(0.0)));
-                *longest = waits.iter().copied().fold(*longest, Span::max);
-                scheduler.placements.inc_by(waits.len() as u64);
-            }
+            self.count_placements(*id, waits);
             waits.clear();
         }
         let add = |counters: &IntCounterVec, label: &str, count: &mut u64| {

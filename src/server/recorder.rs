@@ -23,6 +23,7 @@ use super::orders::Orders;
 use super::overview::{Overview, Publisher};
 use crate::api::Problem;
 use crate::config::{Config, Retention};
+use crate::kube::Desk;
 use crate::store::{PastAttempt, Store};
 
 /// Schedulers pause while this many changes are not yet on disk.
@@ -40,12 +41,14 @@ pub struct Journal {
     unsynced: Mutex<Option<usize>>,
     synced: Condvar,
     metrics: Arc<Metrics>,
+    desk: Option<Arc<Desk>>,
 }
 
 impl Journal {
-    pub fn new(metrics: Arc<Metrics>) -> (Arc<Self>, Receiver<Arc<Batch>>) {
+    pub fn new(metrics: Arc<Metrics>, desk: Option<Arc<Desk>>) -> (Arc<Self>, Receiver<Arc<Batch>>) {
         let (batches, receiver) = channel::unbounded();
-        (Arc::new(Self { batches, unsynced: Mutex::new(Some(0)), synced: Condvar::new(), metrics }), receiver)
+        let (unsynced, synced) = (Mutex::new(Some(0)), Condvar::new());
+        (Arc::new(Self { batches, unsynced, synced, metrics, desk }), receiver)
     }
 }
 
@@ -53,6 +56,7 @@ impl Observer for Journal {
     fn sealed(&self, batch: &Arc<Batch>) {
         self.unsynced.lock().iter_mut().for_each(|unsynced| *unsynced += batch.changes.len());
         _ = self.batches.send(batch.clone());
+        self.desk.iter().for_each(|desk| desk.sealed(batch));
     }
 
     fn pace(&self) {
@@ -263,7 +267,8 @@ impl Recorder {
 
     /// A submission or a result has usually just woken a scheduler. Its placements can then share this sync.
     fn await_placements(&self) {
-        if self.changes > 0 && !self.orders.has_placements() && self.shared.is_deciding() {
+        let will_sync = self.changes > 0 && self.store.has_history();
+        if will_sync && !self.orders.has_placements() && self.shared.is_deciding() {
             let mut select = Select::new();
             select.recv(&self.batches);
             _ = select.ready_timeout(AWAIT_PLACEMENTS);
@@ -294,14 +299,15 @@ impl Recorder {
         let Self { store, follower, watchers, orders, tally, woken, failure, .. } = self;
         for batch in self.batches.try_iter().take(self.batches.len()) {
             self.changes += batch.changes.len();
-            let mut result = store.append(&batch);
+            let is_kept = store.has_history();
+            let mut result = if is_kept { store.append(&batch) } else { Ok(()) };
             follower.apply_batch(&batch, |change, before| {
-                orders.note(change);
-                tally.note(change, before);
                 if !watchers.is_empty() {
                     woken.extend(change.job().and_then(|job| watchers.remove(&job)).into_iter().flatten());
                 }
-                if result.is_ok() {
+                if is_kept && result.is_ok() {
+                    orders.note(change);
+                    tally.note(change, before);
                     result = write_history(store, change, before);
                 }
             });
@@ -314,7 +320,7 @@ impl Recorder {
         self.failure.take().map_or(Ok(()), Err)?;
         let began = Instant::now();
         let has_written = self.store.commit(&self.follower)?;
-        if has_written {
+        if has_written && self.store.has_history() {
             self.journal.metrics.count_sync(began.elapsed());
         }
         let (now, changes) = (self.shared.clock().now(), std::mem::take(&mut self.changes));
@@ -322,7 +328,7 @@ impl Recorder {
         self.journal.synced.notify_all();
 
         self.journal.metrics.count_durable(&mut self.tally);
-        self.overview.publish(&self.follower, self.store.size(), has_written, self.shared.clock());
+        self.overview.publish(&self.follower, self.store.size(), has_written || changes > 0, self.shared.clock());
         self.orders.dispatch(&self.follower, &self.links);
         let Self { follower: state, store, links, watchers, .. } = self;
         let mut durable = Durable { state, store, links, now, watchers };

@@ -42,6 +42,10 @@ impl Schedulers {
         })
     }
 
+    pub fn shared(&self) -> &SharedCell {
+        &self.shared
+    }
+
     pub fn lineup(&self) -> Arc<Lineup> {
         self.lineup.load_full()
     }

@@ -10,7 +10,7 @@ use super::targets::{Found, task_name};
 use crate::api::{
     AttemptView, JobView, NodeView, Problem, QueueLoad, QueueView, SetAsideView, StageView, timestamp,
 };
-use crate::store::PastAttempt;
+use crate::store::{PastAttempt, Store};
 
 const ATTEMPTS_SHOWN: usize = 20;
 const SYNOPSIS_LENGTH: usize = 30;
@@ -52,6 +52,18 @@ pub fn progress(state: &State, found: &Found<'_>) -> (WorkState, TaskCounts) {
         _ => tasks.state(),
     };
     (work_state, tasks)
+}
+
+impl JobView {
+    /// Where there is no history, the cell counts every task that has left as a success, however it ended.
+    pub fn as_shown(mut self, store: &Store) -> Self {
+        if !store.has_history() {
+            self.tasks.succeeded = 0;
+            self.stages.retain(|stage| !stage.state.is_final());
+            self.stages.iter_mut().for_each(|stage| stage.tasks.succeeded = 0);
+        }
+        self
+    }
 }
 
 /// Without stages and attempts, as lists show it.

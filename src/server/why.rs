@@ -61,7 +61,7 @@ pub fn draft(durable: &Durable<'_>, found: &Found<'_>) -> Result<Draft, Problem>
     let (state, tasks) = views::progress(durable.state, found);
     let may_straggle = (tasks.running > 0 && found.job.speculates()).then_some(found.target);
     let why = Why {
-        id: found.job.id,
+        id: Some(found.job.id),
         target: found.name(),
         state,
         reasons: Vec::new(),
@@ -291,6 +291,7 @@ impl Drafter<'_> {
             self.add(first.task, count, work_state, reason, detail);
         }
         let succeeded = match self.found.target.task {
+            _ if !self.durable.store.has_history() => 0,
             Some(index) => u32::from(!has_live && stage.phase(index) == TaskPhase::Placed),
             None => stage.succeeded,
         };

@@ -49,18 +49,50 @@ pub struct Store {
     log_bytes: usize,
     snapshot_bytes: usize,
     history: history::Counts,
-    _lock: File,
+    /// None for one in memory.
+    lock: Option<File>,
 }
 
 impl Store {
     /// Opens the directory, or sets up a new one, and recovers the state.
     pub fn open(dir: &Path, durability: Durability) -> Result<(Self, State)> {
         home::create_private_dir(dir)?;
-        let lock = home::try_lock(&dir.join("lock"))?
-            .with_context(|| format!("another server is already running on {}", dir.display()))?;
-        let path = dir.join("cell.sqlite");
+        let (lock, path) = (Self::lock(dir)?, dir.join("cell.sqlite"));
         Self::recover(&path, &dir.join("created"), durability, lock)
             .with_context(|| format!("cannot open {}", path.display()))
+    }
+
+    fn lock(dir: &Path) -> Result<File> {
+        home::try_lock(&dir.join("lock"))?
+            .with_context(|| format!("another server is already running on {}", dir.display()))
+    }
+
+    /// For a cell that is stored elsewhere. Nothing is written to it, and it leaves the directory alone, but a
+    /// server that runs there would lose its clients.
+    pub fn blank(dir: &Path) -> Result<Self> {
+        if dir.join("lock").exists() {
+            Self::lock(dir)?;
+        }
+        let connection = Connection::open_in_memory()?;
+        Self::create_tables(&connection)?;
+        Self::over(connection, None)
+    }
+
+    pub fn has_history(&self) -> bool {
+        self.lock.is_some()
+    }
+
+    fn create_tables(connection: &Connection) -> Result<()> {
+        let (id, schema) = (rand::random::<u64>() >> 1, include_str!("schema.sql"));
+        Ok(connection.execute_batch(&format!(
+            "BEGIN; {schema} INSERT INTO cell VALUES ({id}, 0); PRAGMA user_version = {FORMAT}; COMMIT;"
+        ))?)
+    }
+
+    fn over(connection: Connection, lock: Option<File>) -> Result<Self> {
+        let cell_id = CellId(connection.query_one("SELECT id FROM cell", [], |row| row.get(0))?);
+        let history = history::Counts::read(&connection)?;
+        Ok(Self { connection, cell_id, unwritten: Vec::new(), log_bytes: 0, snapshot_bytes: 0, history, lock })
     }
 
     fn recover(path: &Path, marker: &Path, durability: Durability, lock: File) -> Result<(Self, State)> {
@@ -88,27 +120,13 @@ impl Store {
         connection.set_prepared_statement_cache_capacity(64);
         if format == 0 {
             ensure!(!marker.exists(), "it is damaged: it has no tables");
-            let id = rand::random::<u64>() >> 1;
-            let schema = include_str!("schema.sql");
-            connection.execute_batch(&format!(
-                "BEGIN; {schema} INSERT INTO cell VALUES ({id}, 0); PRAGMA user_version = {FORMAT}; COMMIT;"
-            ))?;
+            Self::create_tables(&connection)?;
         }
         if !marker.exists() && durability == Durability::Synced {
             home::replace_file(marker, b"")?;
         }
 
-        let cell_id = CellId(connection.query_one("SELECT id FROM cell", [], |row| row.get(0))?);
-        let history = history::Counts::read(&connection)?;
-        let mut store = Self {
-            connection,
-            cell_id,
-            unwritten: Vec::new(),
-            log_bytes: 0,
-            snapshot_bytes: 0,
-            history,
-            _lock: lock,
-        };
+        let mut store = Self::over(connection, Some(lock))?;
         let mut snapshot = Vec::new();
         store.snapshot_bytes = store.read_checked("snapshot", |part| Ok(snapshot.write_all(part)?))?;
         let mut state = match snapshot.is_empty() {

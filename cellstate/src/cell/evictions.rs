@@ -2,9 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use rustc_hash::FxHashMap;
+
 use super::Cell;
 use crate::{
-    Amounts, Attempt, AttemptId, Job, Ledger, QueueId, Refusal, Resource, StageIndex, Standing, Time,
+    Amounts, Attempt, AttemptId, BudgetId, Job, Ledger, NodeId, QueueId, Refusal, Resource, ShapeId, SpanRule,
+    StageIndex, Standing, Time,
 };
 
 /// What each queue is due of each resource, as `ohm queues` shows it.
@@ -33,18 +36,24 @@ impl Dues {
 pub(super) struct Case<'a> {
     pub cell: &'a Cell,
     pub job: &'a Job,
+    pub shape: ShapeId,
     pub demand: &'a Amounts,
     dues: &'a Dues,
     /// With every victim gone, and every task that room is being made for started.
     pub ledger: Ledger,
+    /// Likewise.
+    rule: Option<Box<dyn SpanRule>>,
     pub victims: BTreeSet<AttemptId>,
+    /// How many of them each budget covers.
+    spent: FxHashMap<BudgetId, i64>,
 }
 
 impl<'a> Case<'a> {
     pub fn new(cell: &'a Cell, job: &'a Job, stage: StageIndex, dues: &'a Dues) -> Self {
-        let (state, demand) = (&cell.state, &job.stage(stage).spec.shape.demand);
-        let mut case =
-            Self { cell, job, demand, dues, ledger: state.room.ledger.clone(), victims: BTreeSet::new() };
+        let (state, shape, demand) = (&cell.state, job.stage(stage).shape, &job.stage(stage).spec.shape.demand);
+        let (ledger, rule) = (state.room.ledger.clone(), state.room.rule.clone());
+        let (victims, spent) = Default::default();
+        let mut case = Self { cell, job, shape, demand, dues, ledger, rule, victims, spent };
         for hold in state.room.holds().iter().filter(|hold| hold.preempts && hold.stage.job != job.id) {
             case.ledger.charge(hold.account, &hold.total(), 1);
         }
@@ -62,6 +71,15 @@ impl<'a> Case<'a> {
 
     fn charge(&mut self, attempt: &Attempt, sign: i64) {
         self.ledger.charge(self.cell.job(attempt.task.job).account, self.demand_of(attempt), sign);
+    }
+
+    /// Tells the rule that spans nodes that a task has come (`sign` is 1) or gone (-1).
+    pub fn suppose(&mut self, shape: ShapeId, node: NodeId, sign: i64) {
+        self.rule.iter_mut().for_each(|rule| rule.charged(shape, node, sign));
+    }
+
+    pub fn is_ruled_out(&self, node: NodeId) -> bool {
+        self.rule.as_ref().is_some_and(|rule| rule.admits(self.shape, node, &[]).is_err())
     }
 
     /// Counts so many more of the stage's tasks as started.
@@ -85,7 +103,10 @@ impl<'a> Case<'a> {
         match attempt {
             Attempt { is_queued: true, .. } | Attempt { stop: Some(_), .. } => None,
             _ if cell.state.is_spare(attempt) => Some(attempt.since),
-            _ => is_evictable.then(|| attempt.since + cell.state.layout().queue(owner.queue).min_run_time),
+            _ => {
+                let settled = attempt.since + cell.state.layout().queue(owner.queue).min_run_time;
+                cell.shields.lifts(attempt.id).filter(|_| is_evictable).map(|lifts| lifts.max(settled))
+            }
         }
     }
 
@@ -121,6 +142,7 @@ impl<'a> Case<'a> {
                     true => owner.priority < self.job.priority,
                     false => reclaims || excess.iter().any(keeps_guarantee) && self.stays_ahead(owner.queue),
                 };
+        let may = may && self.spent.iter().all(|(id, spent)| *spent <= self.cell.shields.allowance(*id).into());
         if !may {
             self.toggle(unit, false);
         }
@@ -130,7 +152,12 @@ impl<'a> Case<'a> {
     pub fn toggle(&mut self, unit: &[&Attempt], is_victim: bool) {
         for attempt in unit {
             _ = if is_victim { self.victims.insert(attempt.id) } else { self.victims.remove(&attempt.id) };
-            self.charge(attempt, if is_victim { -1 } else { 1 });
+            let sign = if is_victim { -1 } else { 1 };
+            self.charge(attempt, sign);
+            self.suppose(attempt.charge.shape, attempt.charge.node, sign);
+            for budget in self.cell.shields.budgets(attempt.id) {
+                *self.spent.entry(*budget).or_default() -= sign;
+            }
         }
     }
 

@@ -19,14 +19,14 @@ const ATTEMPTS_PLANNED_PER_FREE: usize = 512;
 /// What a hold was asked for with, so that it can be planned again.
 #[derive(Clone, Debug)]
 pub(super) struct Terms {
-    stage: StageId,
+    pub stage: StageId,
     by: ThreadId,
     /// Sorted.
     nodes: Vec<NodeId>,
     /// It preempts if it has had any.
     pub victims: BTreeSet<AttemptId>,
     /// If the cell chose those, how many tasks they make room for on each node.
-    promises: BTreeMap<NodeId, u32>,
+    pub promises: BTreeMap<NodeId, u32>,
     /// If not 0, how many tasks it is still for. Its nodes then run nothing of its user.
     extra: u32,
     lapses: Time,
@@ -85,15 +85,39 @@ impl Cell {
         let refusal = if terms.victims.is_empty() { Refusal::Unholdable } else { Refusal::PointlessEviction };
         let hold;
         (hold, terms.moves) = self.plan_steadily(&terms).ok_or(refusal)?;
-        terms.victims.iter().for_each(|victim| self.stop(*victim, StopReason::Evicted));
+        for victim in &terms.victims {
+            self.stop(*victim, StopReason::Evicted);
+            self.shields.spend(*victim);
+        }
         self.hold_terms.retain(|other| other.stage != stage);
         self.hold_terms.push(terms);
         self.publish_hold(hold);
         Ok(())
     }
 
+    /// Takes up a preemption that an earlier cell began: so many of the stage's tasks are to have the room of those
+    /// that are [leaving](Cell::note_leaving) each node. Nothing is held if that would not be enough.
+    pub fn resume_preemption(&mut self, stage: StageId, promises: BTreeMap<NodeId, u32>) {
+        let nodes = Vec::from_iter(promises.keys().copied());
+        let there = nodes.iter().flat_map(|node| self.state.attempts_on(*node));
+        let victims = BTreeSet::from_iter(there.filter(|own| own.stop.is_some()).map(|own| own.id));
+        let is_held = self.state.room.hold(stage).is_some();
+        if victims.is_empty() || is_held || self.hold_terms.len() >= MAX_HOLDS {
+            return;
+        }
+        let (by, lapses) = (ThreadId::default(), self.now() + HOLD_LIFETIME);
+        let terms = Terms { stage, by, nodes, victims, promises, extra: 0, lapses, frees: 0, moves: None };
+        if let Some(hold) = self.plan(&terms, &terms.nodes) {
+            self.hold_terms.push(terms);
+            self.publish_hold(hold);
+        }
+    }
+
     fn add_victims(&mut self, terms: &mut Terms, evictions: &Evictions) -> Result<(), Refusal> {
         if *evictions != Evictions::None {
+            if self.shields.meek.contains(&terms.stage.job) {
+                return Err(Refusal::NoVictims(None));
+            }
             self.update_survey();
         }
         let job = self.job(terms.stage.job);

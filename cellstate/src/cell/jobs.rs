@@ -136,7 +136,7 @@ impl Cell {
         Ok(id)
     }
 
-    fn check_job_limits(&self, owner: &Name, leaves: &[QueueId]) -> Result<(), Rejected> {
+    pub(super) fn check_job_limits(&self, owner: &Name, leaves: &[QueueId]) -> Result<(), Rejected> {
         let mut added = FxHashMap::<QueueId, u32>::default();
         for (id, queue) in leaves.iter().flat_map(|leaf| self.state.layout().ancestry(*leaf)) {
             let Some(max) = queue.max_jobs else { continue };
@@ -181,7 +181,7 @@ impl Cell {
         self.index_job(id);
     }
 
-    fn assign_shape(&mut self, id: StageId, stage: &mut Stage) {
+    pub(super) fn assign_shape(&mut self, id: StageId, stage: &mut Stage) {
         if stage.spec.shape.max_per_node.is_some() {
             Arc::make_mut(&mut stage.spec.shape).counted_for = Some(id);
         }

@@ -5,10 +5,12 @@ mod ending;
 mod evictions;
 mod holds;
 mod jobs;
+mod mirror;
 mod nodes;
 mod oversight;
 mod progress;
 mod retry;
+mod shields;
 mod slots;
 mod standing;
 mod successors;
@@ -22,6 +24,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 pub use self::jobs::Target;
+pub use self::mirror::Heading;
 pub use self::retry::Archive;
 use crate::log::ChangeLog;
 use crate::room::Watch;
@@ -116,6 +119,7 @@ pub struct Cell {
     freed: Vec<NodeId>,
     hold_terms: Vec<holds::Terms>,
     survey: victims::Survey,
+    shields: shields::Shields,
     /// When use was last added to the past.
     sampled: Time,
     watches: FxHashMap<NodeId, Watch>,

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::Cell;
 use crate::placeable::obstacle;
-use crate::{Gate, Job, JobId, Stage};
+use crate::{Change, Gate, Job, JobId, Stage};
 
 pub(super) type Turn = (Reverse<i32>, JobId);
 
@@ -47,6 +47,13 @@ impl Cell {
         }
         self.take_places(gates);
         true
+    }
+
+    /// For a job that turns out to be running, whatever the limits say.
+    pub(super) fn force_turnstiles(&mut self, id: JobId) {
+        let gates = self.leave_turnstiles(id);
+        self.take_places(gates);
+        self.job(id).stage_ids().for_each(|stage| self.emit(Change::StageOpened(stage)));
     }
 
     /// One that is not would keep its place for ever.

@@ -93,16 +93,19 @@ impl Cell {
         let (room, demand) = (&self.state.room, case.demand);
         let roomy = (0..room.blocks()).flat_map(|block| nodes_in(block, room.fitting(demand, block)));
         let roomy = roomy.filter(|node| room.fits(shape, *node).is_ok() && !nodes.contains(node));
+        let roomy = roomy.filter(|node| !case.is_ruled_out(*node));
         let nodes: Vec<_> = roomy.take(wanted as usize).chain(nodes.iter().copied()).collect();
         let site = |node: NodeId| {
             let mut prospect = self.state.room.prospect(shape, node, self.promised(node, job.id));
             let running = || self.state.attempts_on(node).filter(|attempt| !attempt.is_queued);
-            running()
-                .filter(|own| own.stop.is_some())
-                .for_each(|own| prospect.free(&self.state.room, own.charge, 1));
+            for leaving in running().filter(|own| own.stop.is_some()) {
+                prospect.free(room, leaving.charge, 1);
+                case.suppose(leaving.charge.shape, node, -1);
+            }
             Site { node, prospect, ripe: running().filter(|own| Case::is_ripe(self, own)).collect() }
         };
-        let shares = case.make_room(&mut Vec::from_iter(nodes.into_iter().map(site)), wanted);
+        let mut sites = Vec::from_iter(nodes.into_iter().map(site));
+        let shares = case.make_room(&mut sites, wanted);
         if case.victims.is_empty() || job.gang && shares.values().sum::<u32>() < wanted {
             return Err(Refusal::NoVictims(retry));
         }
@@ -163,6 +166,7 @@ impl<'a> Case<'a> {
                 losers.extend(lost.map(|first| self.cell.job(first.task.job).queue));
                 sites[at].prospect = prospect;
                 sites[at].prospect.fill(&self.cell.state.room);
+                self.suppose(self.shape, sites[at].node, 1);
                 *shares.entry(sites[at].node).or_default() += 1;
                 left -= 1;
                 bids.push(Reverse((Cost::default(), at)));
@@ -194,11 +198,13 @@ impl<'a> Case<'a> {
         let (mut units, mut rest) = (Vec::<Vec<_>>::new(), site.ripe.clone());
         loop {
             let limit = self.check_limits(1).err();
-            if limit.is_none() && prospect.slots(room) > 0 {
+            let is_ruled_out = self.is_ruled_out(site.node);
+            if limit.is_none() && prospect.slots(room) > 0 && !is_ruled_out {
                 break;
             }
             let merit = |(at, attempt): (usize, &&Attempt)| {
-                let help = self.help(attempt, prospect, limit.as_ref())?;
+                // A rule does not say who is in its way, so any may be.
+                let help = self.help(attempt, prospect, limit.as_ref()).or(is_ruled_out.then_some(0))?;
                 let size = self.size(attempt);
                 let is_gang = self.cell.job(attempt.task.job).gang;
                 Some((self.class(attempt), is_gang, Reverse(help), size, Reverse(attempt.id), at))
@@ -222,7 +228,7 @@ impl<'a> Case<'a> {
         units.retain(|unit| {
             self.toggle(unit, false);
             set(prospect, unit, -1);
-            let is_needed = prospect.slots(room) == 0 || self.check_limits(1).is_err();
+            let is_needed = prospect.slots(room) == 0 || self.check_limits(1).is_err() || self.is_ruled_out(site.node);
             if is_needed {
                 self.toggle(unit, true);
                 set(prospect, unit, 1);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use ohm_cellstate::{NodeId, Rejected, Span};
+use ohm_cellstate::{NodeId, Rejected, Seat, Span};
 use serde::Deserialize;
 
 use super::Shared;
@@ -73,7 +73,9 @@ pub async fn queues(State(app): Shared) -> Json<Vec<QueueView>> {
 }
 
 pub async fn schedulers(State(app): Shared) -> Json<Vec<SchedulerView>> {
-    Json(app.metrics.scheduler_views())
+    let mut views = app.metrics.scheduler_views();
+    views.retain(|view| app.desk.is_none() || *view.name != *Seat::SPECULATION);
+    Json(views)
 }
 
 #[derive(Deserialize)]

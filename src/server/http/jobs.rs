@@ -6,14 +6,15 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
-use ohm_cellstate::{Job, JobId, Span, Target, WorkState, require};
+use ohm_cellstate::{Job, JobId, Rejected, Span, Target, WorkState, require};
 use ohm_schedulers::Reason;
 use serde::Deserialize;
 use tokio::time::Instant;
 
-use super::Shared;
 use super::problem::{Body, InPath, InQuery};
+use super::{Shared, pods};
 use crate::api::{JobView, Problem, Scale, Submitted, Until, Why};
+use crate::kube::Whereabouts;
 use crate::server::recorder::{Durable, Editor};
 use crate::server::targets::{self, Found};
 use crate::server::{App, forecasts, views, why};
@@ -39,6 +40,13 @@ pub async fn status(
     InPath(mut target): InPath<String>,
     InQuery(query): InQuery<StatusQuery>,
 ) -> Result<Json<JobView>, Problem> {
+    match pods::locate(&app, &target).await? {
+        Some(Whereabouts::InCell(place, _)) => target = place,
+        Some(Whereabouts::Outside(_, why)) => {
+            return Err(Rejected::Conflict(format!("pod {target} is in no job: {}", why.detail)).into());
+        }
+        None => {}
+    }
     let mut deadline = Instant::now() + query.wait.unwrap_or_default().min(LONGEST_WAIT).into();
     loop {
         let (owner, may_wait) =
@@ -50,7 +58,7 @@ pub async fn status(
             let is_there =
                 state.is_final() && !has_losers || query.until == Until::Placed && tasks.pending == 0;
             Ok(match !may_wait || is_there {
-                true => Ok(views::job_view(durable, &found)?),
+                true => Ok(views::job_view(durable, &found)?.as_shown(durable.store)),
                 // By its id from now on, since `last` may come to mean another job.
                 false => Err((found.name(), has_losers, durable.watch(found.job.id))),
             })
@@ -114,7 +122,7 @@ pub async fn list(
         }
         views.sort_unstable_by_key(|view| Reverse(view.id));
         views.truncate(limit);
-        Ok(views)
+        Ok(Vec::from_iter(views.into_iter().map(|view| view.as_shown(durable.store))))
     };
     app.recorder.read(read).await.map(Json)
 }
@@ -128,9 +136,14 @@ pub struct WhyQuery {
 
 pub async fn why(
     State(app): Shared,
-    InPath(target): InPath<String>,
+    InPath(mut target): InPath<String>,
     InQuery(query): InQuery<WhyQuery>,
 ) -> Result<Json<Why>, Problem> {
+    let pod = match pods::locate(&app, &target).await? {
+        Some(Whereabouts::InCell(place, state)) => Some((std::mem::replace(&mut target, place), state)),
+        Some(Whereabouts::Outside(state, why)) => return Ok(Json(pods::why_outside(target, state, why))),
+        None => None,
+    };
     let owner = app.owner.clone();
     let draft = app.recorder.read(move |durable| {
         let found = targets::find(&target, &owner, durable.state, durable.store)?;
@@ -138,8 +151,10 @@ pub async fn why(
     });
     let (draft, target) = draft.await?;
     let mut why = draft.complete(&app).await;
+    pod.into_iter().for_each(|(pod, state)| pods::narrow(&mut why, pod, state));
     // A forecast's schedulers have not seen how often room comes free, and so would not wait for any near the input.
-    let is_foreseeable = why.reasons.iter().all(|entry| entry.reason != Reason::Locality);
+    // And nothing says when a pod will end.
+    let is_foreseeable = app.desk.is_none() && why.reasons.iter().all(|entry| entry.reason != Reason::Locality);
     if query.forecast && is_foreseeable && why.reasons.iter().any(|entry| entry.state == WorkState::Pending) {
         // It may have started meanwhile. The reasons stand without a forecast, so no failure here spoils them.
         let still_waiting = move |durable: &Durable<'_>| {

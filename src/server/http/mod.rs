@@ -5,6 +5,7 @@ mod export;
 mod hardware;
 mod jobs;
 mod logs;
+mod pods;
 mod problem;
 mod reload;
 mod submit;
@@ -26,6 +27,7 @@ use tokio::sync::{Semaphore, mpsc};
 
 use super::{App, agent_socket};
 use crate::api::Problem;
+use crate::kube;
 use crate::protocol::{self, MAX_MESSAGE_BYTES};
 
 /// Beyond this many requests at once, the answer is 429.
@@ -52,14 +54,12 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/v1/conflicts", get(cluster::conflicts))
         .route("/v1/export", get(export::stream))
         .route("/v1/reload", post(reload::reload))
+        .route_layer(middleware::from_fn_with_state(app.clone(), pods::admit))
         .route_layer(middleware::from_fn_with_state(
             (app.clone(), Arc::new(Semaphore::new(MOST_REQUESTS))),
             admit_client,
         ));
-    Router::new()
-        .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(ready))
-        .route("/metrics", get(metrics))
+    probes()
         .route(protocol::PATH, get(admit_agent))
         .merge(for_clients)
         .fallback(async |uri: Uri| {
@@ -69,6 +69,13 @@ pub fn router(app: Arc<App>) -> Router {
             Problem::new(StatusCode::METHOD_NOT_ALLOWED, format!("this route does not take {method}"))
         })
         .with_state(app)
+}
+
+pub fn probes() -> Router<Arc<App>> {
+    Router::new()
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(ready))
+        .route("/metrics", get(metrics))
 }
 
 /// An agent's token can do only an agent's work; the owner's can do anything.
@@ -119,6 +126,9 @@ async fn admit_agent(
     headers: HeaderMap,
     upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
 ) -> Result<Response, Problem> {
+    if app.desk.is_some() {
+        return Err(Problem::new(StatusCode::FORBIDDEN, "this server schedules Kubernetes pods, and takes no agents"));
+    }
     check_token(&app, &headers, Role::Agent)?;
     let upgrade = upgrade.map_err(|rejection| Problem::new(rejection.status(), rejection.body_text()))?;
     let upgrade = upgrade
@@ -137,9 +147,13 @@ fn json_lines() -> (mpsc::Sender<Vec<u8>>, Response) {
     (output, ([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(body)).into_response())
 }
 
-/// Ready means that a change could be made durable now.
+/// Ready means that a change could be made durable now. A standby is ready, or a rollout would wait for it for ever.
 async fn ready(State(app): Shared) -> Result<&'static str, Problem> {
-    app.recorder.read(|_| Ok("ok\n")).await
+    match app.desk.as_ref().map(|desk| desk.role()) {
+        Some(kube::Role::Standby) => Ok("standby\n"),
+        Some(role @ kube::Role::Loading) => Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, role)),
+        Some(kube::Role::Leader) | None => app.recorder.read(|_| Ok("ok\n")).await,
+    }
 }
 
 async fn metrics(State(app): Shared) -> Result<impl IntoResponse, Problem> {

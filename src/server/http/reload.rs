@@ -26,7 +26,9 @@ pub async fn reload(State(app): Shared) -> Result<Json<Reloaded>, Problem> {
         // Agents hold leases on the old terms.
         let warnings = (config.terms != app.config.terms)
             .then(|| "`lost_after` and `kill_grace` change only at the next start".into());
-        Ok::<_, Problem>(Reloaded { file, warnings: warnings.into_iter().collect() })
+        let kubernetes = (app.desk.is_some() && config.kubernetes != app.config.kubernetes)
+            .then(|| "`[kubernetes]` changes only at the next start".into());
+        Ok::<_, Problem>(Reloaded { file, warnings: warnings.into_iter().chain(kubernetes).collect() })
     };
     let reloaded = tokio::task::spawn_blocking(apply).await.context("the reload failed")??;
     recorder.read(|_| Ok(Json(reloaded))).await
