@@ -52,8 +52,16 @@ impl Default for Retention {
 
 impl Config {
     /// The top-level keys that only a configuration has.
-    pub const OWN_KEYS: [&str; 8] =
-        ["half_life", "mapping", "lost_after", "kill_grace", "history", "kubernetes", "scheduler", "speculation"];
+    pub const OWN_KEYS: [&str; 8] = [
+        "half_life",
+        "mapping",
+        "lost_after",
+        "kill_grace",
+        "history",
+        "kubernetes",
+        "scheduler",
+        "speculation",
+    ];
 
     pub fn load(path: Option<&Path>) -> Result<Self, Invalid> {
         let Some(path) = path else { return Self::validate(ConfigFile::default()) };

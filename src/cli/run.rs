@@ -81,7 +81,8 @@ pub async fn run(args: RunArgs, output: Output) -> Result<ExitCode> {
         tempfile::Builder::new().prefix("ohm-").tempdir().context("cannot make a temporary directory")?;
     let (home, listen) = (Home::at(dir.path()), SocketAddr::from((Ipv4Addr::LOCALHOST, 0)));
     let server =
-        Server::start(ServerOptions { home: home.clone(), config, listen, purpose: Purpose::Embedded }).await?;
+        Server::start(ServerOptions { home: home.clone(), config, listen, purpose: Purpose::Embedded })
+            .await?;
     let (client_access, agent_access) = (server.client_access(), server.agent_access());
     let run = async {
         let _agent = start_agent(home, agent_access, Mode::Embedded).await?;

@@ -73,7 +73,8 @@ pub async fn serve(args: ServeArgs, output: Output) -> Result<()> {
     };
     let purpose = cluster.as_ref().map_or(Purpose::Lasting, |(_, desk)| Purpose::Kubernetes(desk.clone()));
     let settings = config.kubernetes.clone();
-    let server = Server::start(ServerOptions { home: home.clone(), config, listen: args.listen, purpose }).await?;
+    let server =
+        Server::start(ServerOptions { home: home.clone(), config, listen: args.listen, purpose }).await?;
     let (client_access, agent_access, host) = (server.client_access(), server.agent_access(), server.host());
     let probes = match args.probes {
         Some(address) => Some(server.open_probes(address).await),

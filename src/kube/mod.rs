@@ -48,7 +48,11 @@ pub async fn schedule(
             feed.await_lists().await;
             driver.step(&mut feed);
             desk.set_role(Role::Leader);
-            tracing::info!("scheduling the pods of {} that name {:?}", connection.address(), settings.scheduler_name);
+            tracing::info!(
+                "scheduling the pods of {} that name {:?}",
+                connection.address(),
+                settings.scheduler_name
+            );
             driver.run(&mut feed).await
         };
         tokio::select! {

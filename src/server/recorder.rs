@@ -328,7 +328,12 @@ impl Recorder {
         self.journal.synced.notify_all();
 
         self.journal.metrics.count_durable(&mut self.tally);
-        self.overview.publish(&self.follower, self.store.size(), has_written || changes > 0, self.shared.clock());
+        self.overview.publish(
+            &self.follower,
+            self.store.size(),
+            has_written || changes > 0,
+            self.shared.clock(),
+        );
         self.orders.dispatch(&self.follower, &self.links);
         let Self { follower: state, store, links, watchers, .. } = self;
         let mut durable = Durable { state, store, links, now, watchers };

@@ -73,7 +73,9 @@ fn find_job<'a>(id: JobId, state: &'a State, store: &Store) -> Result<Found<'a>,
     }
     let Some(past) = store.finished_job(id)? else {
         let has_existed = (JobId(1)..=state.last_job_id()).contains(&id);
-        let detail = if has_existed {
+        let detail = if !store.has_history() {
+            format!("there is no job {id}: this server knows only pods that have not finished; use kubectl")
+        } else if has_existed {
             format!("job {id} has finished, and is past the history's retention")
         } else {
             format!("there is no job {id}")

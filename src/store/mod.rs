@@ -92,7 +92,15 @@ impl Store {
     fn over(connection: Connection, lock: Option<File>) -> Result<Self> {
         let cell_id = CellId(connection.query_one("SELECT id FROM cell", [], |row| row.get(0))?);
         let history = history::Counts::read(&connection)?;
-        Ok(Self { connection, cell_id, unwritten: Vec::new(), log_bytes: 0, snapshot_bytes: 0, history, lock })
+        Ok(Self {
+            connection,
+            cell_id,
+            unwritten: Vec::new(),
+            log_bytes: 0,
+            snapshot_bytes: 0,
+            history,
+            lock,
+        })
     }
 
     fn recover(path: &Path, marker: &Path, durability: Durability, lock: File) -> Result<(Self, State)> {

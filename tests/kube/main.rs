@@ -7,6 +7,11 @@
 mod binary;
 mod cluster;
 mod deploy;
+mod gangs;
 mod manifests;
 mod ohm;
+mod pods;
+mod preemption;
+mod queues;
+mod scenes;
 mod servers;

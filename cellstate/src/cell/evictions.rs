@@ -6,8 +6,8 @@ use rustc_hash::FxHashMap;
 
 use super::Cell;
 use crate::{
-    Amounts, Attempt, AttemptId, BudgetId, Job, Ledger, NodeId, QueueId, Refusal, Resource, ShapeId, SpanRule,
-    StageIndex, Standing, Time,
+    Amounts, Attempt, AttemptId, BudgetId, Job, Ledger, NodeId, QueueId, Refusal, Resource, ShapeId,
+    SpanRule, StageIndex, Standing, Time,
 };
 
 /// What each queue is due of each resource, as `ohm queues` shows it.
@@ -50,7 +50,8 @@ pub(super) struct Case<'a> {
 
 impl<'a> Case<'a> {
     pub fn new(cell: &'a Cell, job: &'a Job, stage: StageIndex, dues: &'a Dues) -> Self {
-        let (state, shape, demand) = (&cell.state, job.stage(stage).shape, &job.stage(stage).spec.shape.demand);
+        let (state, shape, demand) =
+            (&cell.state, job.stage(stage).shape, &job.stage(stage).spec.shape.demand);
         let (ledger, rule) = (state.room.ledger.clone(), state.room.rule.clone());
         let (victims, spent) = Default::default();
         let mut case = Self { cell, job, shape, demand, dues, ledger, rule, victims, spent };
@@ -79,7 +80,7 @@ impl<'a> Case<'a> {
     }
 
     pub fn is_ruled_out(&self, node: NodeId) -> bool {
-        self.rule.as_ref().is_some_and(|rule| rule.admits(self.shape, node, &[]).is_err())
+        self.rule.as_ref().is_some_and(|rule| rule.admits(self.shape, node).is_err())
     }
 
     /// Counts so many more of the stage's tasks as started.
@@ -142,7 +143,8 @@ impl<'a> Case<'a> {
                     true => owner.priority < self.job.priority,
                     false => reclaims || excess.iter().any(keeps_guarantee) && self.stays_ahead(owner.queue),
                 };
-        let may = may && self.spent.iter().all(|(id, spent)| *spent <= self.cell.shields.allowance(*id).into());
+        let may =
+            may && self.spent.iter().all(|(id, spent)| *spent <= self.cell.shields.allowance(*id).into());
         if !may {
             self.toggle(unit, false);
         }

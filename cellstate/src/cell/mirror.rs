@@ -58,7 +58,8 @@ impl Cell {
     /// The same for a stage.
     pub fn open_stage(&mut self, job: JobId, spec: StageSpec) -> StageId {
         let id = StageId { job, stage: StageIndex::from_index(self.job(job).stages.len()) };
-        let mut stage = Stage::new(spec, Default::default(), self.job(job).is_under_way().then(|| self.now()));
+        let mut stage =
+            Stage::new(spec, Default::default(), self.job(job).is_under_way().then(|| self.now()));
         self.assign_shape(id, &mut stage);
         self.emit(Change::StageAdded { job, stage: Box::new(stage) });
         id

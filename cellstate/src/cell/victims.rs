@@ -228,7 +228,8 @@ impl<'a> Case<'a> {
         units.retain(|unit| {
             self.toggle(unit, false);
             set(prospect, unit, -1);
-            let is_needed = prospect.slots(room) == 0 || self.check_limits(1).is_err() || self.is_ruled_out(site.node);
+            let is_needed =
+                prospect.slots(room) == 0 || self.check_limits(1).is_err() || self.is_ruled_out(site.node);
             if is_needed {
                 self.toggle(unit, true);
                 set(prospect, unit, 1);

@@ -19,7 +19,10 @@ pub struct Budgets {
 
 impl Budgets {
     pub fn clear(&mut self, cell: &mut Cell) {
-        self.known.drain().flat_map(|(_, budgets)| budgets).for_each(|(_, (id, _))| cell.set_allowance(id, None));
+        self.known
+            .drain()
+            .flat_map(|(_, budgets)| budgets)
+            .for_each(|(_, (id, _))| cell.set_allowance(id, None));
     }
 }
 
@@ -50,7 +53,10 @@ impl Driver {
         let (tracked, meta) = (&self.pods[&id], &self.pods[&id].pod.meta);
         let Some(attempt) = tracked.attempt() else { return };
         let budgets = self.budgets.known.get(&meta.namespace).into_iter().flat_map(BTreeMap::values);
-        cell.cover(attempt, budgets.filter(|(_, selector)| selector.matches(&meta.labels)).map(|(id, _)| *id));
+        cell.cover(
+            attempt,
+            budgets.filter(|(_, selector)| selector.matches(&meta.labels)).map(|(id, _)| *id),
+        );
     }
 
     pub(super) fn evict_victim(&mut self, attempt: AttemptId, cell: &Cell) {
@@ -58,8 +64,12 @@ impl Driver {
         let state = cell.state();
         // Its tenant learns nothing of another's but the queue.
         let claimant = cell.evicted_for(attempt).and_then(|stage| state.job(stage.job));
-        let claimant = claimant.map(|job| format!(" for job {} of queue {:?}", job.id, state.layout().queue(job.queue).name));
-        self.evict(id, format!("Preempted by {}{}", self.settings.scheduler_name, claimant.unwrap_or_default()));
+        let claimant = claimant
+            .map(|job| format!(" for job {} of queue {:?}", job.id, state.layout().queue(job.queue).name));
+        self.evict(
+            id,
+            format!("Preempted by {}{}", self.settings.scheduler_name, claimant.unwrap_or_default()),
+        );
         self.note_evicted_member(id);
     }
 
@@ -88,7 +98,11 @@ impl Driver {
     }
 
     /// The node that room is being made on for each of the stage's oldest pods.
-    pub(super) fn nominations<'a>(&'a self, stage: StageId, cell: &'a Cell) -> impl Iterator<Item = (PodId, &'a Name)> {
+    pub(super) fn nominations<'a>(
+        &'a self,
+        stage: StageId,
+        cell: &'a Cell,
+    ) -> impl Iterator<Item = (PodId, &'a Name)> {
         let nodes = cell.promises(stage).into_iter().flatten().flat_map(|(node, pods)| {
             std::iter::repeat_n(&cell.state().room().node(*node).spec.name, *pods as usize)
         });

@@ -29,7 +29,8 @@ impl Post {
 
     pub fn sealed(&self, batch: &Arc<Batch>) {
         use Change::*;
-        let is_news = |change| matches!(change, &Placed(_) | &Stopping { .. } | &Held { .. } | &Configured(_));
+        let is_news =
+            |change| matches!(change, &Placed(_) | &Stopping { .. } | &Held { .. } | &Configured(_));
         if batch.changes.iter().any(is_news) {
             _ = self.batches.send(batch.clone());
             self.call(|_, _| {});

@@ -67,7 +67,9 @@ impl fmt::Display for Shortfall {
         match self {
             Self::NoGroup => f.write_str("does not exist"),
             Self::Members(least) => write!(f, "needs {least} members, and fewer are ready to be placed"),
-            Self::Role(task, least) => write!(f, "needs {least} members of task {task:?}, and fewer are ready to be placed"),
+            Self::Role(task, least) => {
+                write!(f, "needs {least} members of task {task:?}, and fewer are ready to be placed")
+            }
             Self::Surplus => f.write_str("has its minimum waiting, which goes first"),
             Self::Shapes => write!(f, "has members of more than {MAX_STAGES} kinds"),
             Self::Full(why) => write!(f, "must wait: {why}"),
@@ -128,7 +130,9 @@ impl Groups {
     }
 
     pub fn shift(&mut self, pod: PodId, old: Option<&Membership>, new: Option<&Membership>) {
-        for ((key, standing), is_in) in old.map(|old| (old, false)).into_iter().chain(new.map(|new| (new, true))) {
+        for ((key, standing), is_in) in
+            old.map(|old| (old, false)).into_iter().chain(new.map(|new| (new, true)))
+        {
             let members = &mut self.all.entry(key.clone()).or_default().members[*standing as usize];
             _ = if is_in { members.insert(pod) } else { members.remove(&pod) };
             self.touch(key);
@@ -141,7 +145,14 @@ impl Groups {
 
     /// Volcano fills in `default` where none is named.
     pub fn queue(&self, key: &GroupKey) -> Option<&str> {
-        self.all.get(key)?.object.as_ref()?.1.queue.as_deref().filter(|name| ![JobSpec::DEFAULT_QUEUE, ""].contains(name))
+        self.all
+            .get(key)?
+            .object
+            .as_ref()?
+            .1
+            .queue
+            .as_deref()
+            .filter(|name| ![JobSpec::DEFAULT_QUEUE, ""].contains(name))
     }
 
     pub fn shortfall(&self, key: &GroupKey) -> Shortfall {
@@ -182,8 +193,10 @@ impl Driver {
 
     pub(super) fn group_of(&self, pod: &Pod) -> Option<GroupKey> {
         let by_label = pod.meta.labels.get(PluginsPodGroup::LABEL).map(|name| (Flavour::Plugins, name));
-        let by_annotation = || pod.meta.annotations.get(annotation::VOLCANO_GROUP).map(|name| (Flavour::Volcano, name));
-        let (flavour, name) = by_label.or_else(by_annotation).filter(|(_, name)| !name.is_empty() && self.is_ours(pod))?;
+        let by_annotation =
+            || pod.meta.annotations.get(annotation::VOLCANO_GROUP).map(|name| (Flavour::Volcano, name));
+        let (flavour, name) =
+            by_label.or_else(by_annotation).filter(|(_, name)| !name.is_empty() && self.is_ours(pod))?;
         Some(GroupKey(flavour, Key { namespace: pod.meta.namespace.clone(), name: name.clone() }))
     }
 
@@ -229,7 +242,9 @@ impl Driver {
             if let Some(shortfall) = self.send_in(key, lacking, cell) {
                 due = if matches!(shortfall, Shortfall::Full(_)) { due.min(cell.now() + RETRY) } else { due };
                 if std::mem::replace(&mut self.group(key).shortfall, shortfall.clone()) != shortfall {
-                    self.members(key, Standing::Ready).into_iter().for_each(|id| self.look_after(id, Some(FIRST_LOOK), cell.now()));
+                    self.members(key, Standing::Ready)
+                        .into_iter()
+                        .for_each(|id| self.look_after(id, Some(FIRST_LOOK), cell.now()));
                 }
             }
             let group = self.group(key);
@@ -261,11 +276,17 @@ impl Driver {
         group.is_whole = placed > 0 && (group.is_whole || bound > 0 && bound + group.finished >= least);
         let is_partial = !group.is_whole && bound > 0;
         // A job that replaces its last member will never again have its minimum at once.
-        let is_remnant = placed == 0 && (1..least).contains(&group.unplaced()) && group.unplaced() + group.finished >= least;
-        let since = group.stuck_since.filter(|(_, was_partial)| *was_partial == is_partial).map_or(now, |(since, _)| since);
+        let is_remnant = placed == 0
+            && (1..least).contains(&group.unplaced())
+            && group.unplaced() + group.finished >= least;
+        let since = group
+            .stuck_since
+            .filter(|(_, was_partial)| *was_partial == is_partial)
+            .map_or(now, |(since, _)| since);
         group.stuck_since = (is_partial || is_remnant).then_some((since, is_partial));
         let due = group.stuck_since.map_or(Time::NEVER, |_| since + timeout);
-        let (lacking, unplaced) = (if group.is_whole { 0 } else { least.saturating_sub(placed) }, group.unplaced());
+        let (lacking, unplaced) =
+            (if group.is_whole { 0 } else { least.saturating_sub(placed) }, group.unplaced());
         if bound > 0 {
             self.mark(key, !is_partial);
         }
@@ -277,7 +298,8 @@ impl Driver {
             // The answers to the bindings that are on their way will decide.
             return (0, Time::NEVER);
         }
-        let why = format!("PodGroup {} has had only {placed} of its {least} members bound for {timeout}", key.1);
+        let why =
+            format!("PodGroup {} has had only {placed} of its {least} members bound for {timeout}", key.1);
         tracing::warn!("{why}, so they are evicted");
         self.meters.gangs_undone.inc();
         self.group(key).stuck_since = None;
@@ -305,7 +327,9 @@ impl Driver {
             return Some(Shortfall::Surplus);
         } else if !exists || is_gang || group.gang.is_some() {
             self.group(key).gang = None;
-            self.members(key, Standing::Enlisted).into_iter().for_each(|id| self.hold(id, Hindrance::Gathering, cell));
+            self.members(key, Standing::Enlisted)
+                .into_iter()
+                .for_each(|id| self.hold(id, Hindrance::Gathering, cell));
         }
         if !exists {
             return Some(Shortfall::NoGroup);
@@ -332,8 +356,10 @@ impl Driver {
         let applies = roles.clone().map(|(_, least)| count(*least)).sum::<usize>() <= group.minimum()
             && lacking + group.placed() >= group.minimum();
         for (task, least) in roles.filter(|_| applies) {
-            let plays = |id: &&PodId| self.pods[*id].pod.meta.annotations.get(annotation::VOLCANO_TASK) == Some(task);
-            let placed = group.with(Standing::Binding).iter().chain(group.with(Standing::Bound)).filter(plays);
+            let plays =
+                |id: &&PodId| self.pods[*id].pod.meta.annotations.get(annotation::VOLCANO_TASK) == Some(task);
+            let placed =
+                group.with(Standing::Binding).iter().chain(group.with(Standing::Bound)).filter(plays);
             let (wanted, before) = (count(*least).saturating_sub(placed.count()), chosen.len());
             chosen.extend(ready.iter().filter(plays).take(wanted.min(lacking - before)));
             if chosen.len() < lacking.min(before + wanted) {
@@ -355,7 +381,8 @@ impl Driver {
                 Shortfall::Members(self.groups.all[key].minimum())
             })?;
             let is_alike = |(kind, _): &(Application, _)| {
-                (&kind.shape, kind.rules, kind.heading.priority) == (&new.shape, new.rules, new.heading.priority)
+                (&kind.shape, kind.rules, kind.heading.priority)
+                    == (&new.shape, new.rules, new.heading.priority)
             };
             match kinds.iter().position(is_alike) {
                 Some(at) => kinds[at].1.push(id),

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::gangs::GroupKey;
 use super::pods::Hindrance;
 use super::{Driver, queues};
-use crate::kube::objects::{Pod, PreemptionPolicy, Uid, annotation};
+use crate::kube::objects::{Pod, PreemptionPolicy, RestartPolicy, Uid, annotation};
 
 /// A change to a job costs a look at each of its stages, and a stage outlasts its pods. An owner whose pods
 /// have more shapes than this goes on in another job.
@@ -133,7 +133,8 @@ impl Driver {
     /// For a pod that has no node.
     pub(super) fn application(&self, pod: &Pod, shape: Shape, cell: &Cell) -> Result<Application, Hindrance> {
         let (layout, open) = (cell.state().layout(), self.settings.open_queues);
-        let id = queues::choose(layout, &pod.meta.namespace.0, self.named_queue(pod), open).map_err(Hindrance::NoQueue)?;
+        let id = queues::choose(layout, &pod.meta.namespace.0, self.named_queue(pod), open)
+            .map_err(Hindrance::NoQueue)?;
         let (queue, name) = (layout.queue(id), &layout.queue(id).name);
         if queue.stopped {
             return Err(Hindrance::NoQueue(format!("queue {name:?} is stopped, and takes no new pods")));
@@ -149,7 +150,9 @@ impl Driver {
         if !self.is_ours(pod) && (!self.settings.evict_others || belongs_to_node(pod)) {
             return None;
         }
-        let choose = |named| queues::choose(cell.state().layout(), &pod.meta.namespace.0, named, self.settings.open_queues);
+        let choose = |named| {
+            queues::choose(cell.state().layout(), &pod.meta.namespace.0, named, self.settings.open_queues)
+        };
         let queue = choose(self.named_queue(pod)).or_else(|_| choose(None)).ok()?;
         let mut application = self.application_to(queue, pod, shape.clone(), cell);
         application.heading.gang = self.group_of(pod).is_some_and(|key| self.groups.lacks_members(&key));
@@ -157,16 +160,21 @@ impl Driver {
     }
 
     fn named_queue<'a>(&'a self, pod: &'a Pod) -> Option<&'a str> {
-        pod.meta.labels.get(queues::LABEL).map(|name| &**name).or_else(|| self.groups.queue(&self.group_of(pod)?))
+        pod.meta
+            .labels
+            .get(queues::LABEL)
+            .map(|name| &**name)
+            .or_else(|| self.groups.queue(&self.group_of(pod)?))
     }
 
     fn application_to(&self, id: QueueId, pod: &Pod, shape: Shape, cell: &Cell) -> Application {
         let (Pod { meta, spec, .. }, queue) = (pod, cell.state().layout().queue(id));
         let (name, source) = match (self.group_of(pod), &meta.controller) {
             (Some(group), _) => (format!("podgroup/{}", group.name()), Some(Source::Group(group))),
-            (None, Some(owner)) => {
-                (format!("{}/{}", owner.kind.to_lowercase(), owner.name), Some(Source::Owner(owner.uid.clone())))
-            }
+            (None, Some(owner)) => (
+                format!("{}/{}", owner.kind.to_lowercase(), owner.name),
+                Some(Source::Owner(owner.uid.clone())),
+            ),
             (None, None) => (format!("pod/{}", meta.name), None),
         };
         let heading = Heading {
@@ -185,7 +193,11 @@ impl Driver {
         let is_vital = belongs_to_node(pod) || heading.priority >= CRITICAL;
         let rules = Rules {
             time_limit,
-            restart: if spec.always_restarts { Restart::Always } else { Restart::Never },
+            restart: if spec.restart_policy == RestartPolicy::Always {
+                Restart::Always
+            } else {
+                Restart::Never
+            },
             preemptible: !is_vital || !queue.allow_unpreemptible,
             ..Rules::default()
         };

@@ -12,7 +12,8 @@ use crate::kube::objects::{Pod, Uid};
 use crate::server::register;
 
 /// Beside `OutOf…`, the reasons with which a kubelet fails a pod that it will not admit.
-const REFUSALS: [&str; 5] = ["NodeAffinity", "NodeName", "NodePorts", "TaintToleration", "UnexpectedAdmissionError"];
+const REFUSALS: [&str; 5] =
+    ["NodeAffinity", "NodeName", "NodePorts", "TaintToleration", "UnexpectedAdmissionError"];
 
 #[derive(Clone)]
 pub struct Meters {
@@ -28,7 +29,10 @@ impl Meters {
         let pods = register(registry, IntGaugeVec::new(pods, &["phase"]))?;
         let counter = |name, help| register(registry, IntCounter::new(name, help));
         Ok(Self {
-            pods: Phase::VARIANTS.iter().map(|phase| pods.with_label_values(&[<&str>::from(phase)])).collect(),
+            pods: Phase::VARIANTS
+                .iter()
+                .map(|phase| pods.with_label_values(&[<&str>::from(phase)]))
+                .collect(),
             gangs_undone: counter(
                 "ohm_kube_gangs_undone_total",
                 "Times that a gang stayed partly bound, and its members were evicted.",

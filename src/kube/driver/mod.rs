@@ -98,7 +98,10 @@ impl Driver {
     pub async fn run(&mut self, feed: &mut Feed) {
         loop {
             match self.timers.first().map(|(due, _)| (*due).max(self.verdicts.rests_until)) {
-                Some(due) => _ = tokio::time::timeout_at(self.host.clock().instant(due).into(), feed.await_calls()).await,
+                Some(due) => {
+                    _ = tokio::time::timeout_at(self.host.clock().instant(due).into(), feed.await_calls())
+                        .await
+                }
                 None => feed.await_calls().await,
             }
             self.step(feed);
@@ -120,7 +123,9 @@ impl Driver {
             for change in &batch.changes {
                 match change {
                     Change::Placed(placement) => self.bind(placement, cell),
-                    Change::Stopping { attempt, reason: StopReason::Evicted } => self.evict_victim(*attempt, cell),
+                    Change::Stopping { attempt, reason: StopReason::Evicted } => {
+                        self.evict_victim(*attempt, cell)
+                    }
                     Change::Held { stage, .. } => self.review_nominations(*stage, cell),
                     Change::Configured(_) => is_reconfigured = true,
                     _ => {}
@@ -128,7 +133,8 @@ impl Driver {
             }
         }
         if is_reconfigured {
-            let mut waiting = Vec::from_iter(self.pods.iter().filter(|(_, pod)| pod.node().is_none()).map(|(id, _)| *id));
+            let mut waiting =
+                Vec::from_iter(self.pods.iter().filter(|(_, pod)| pod.node().is_none()).map(|(id, _)| *id));
             waiting.sort_unstable();
             waiting.into_iter().for_each(|id| self.settle(id, cell));
         }

@@ -70,15 +70,23 @@ impl Driver {
     }
 
     /// One that changes its shape stays in its job, and so in its queue.
-    fn take_room(&mut self, id: PodId, old: Option<Room>, node: NodeId, shape: Shape, cell: &mut Cell) -> Room {
+    fn take_room(
+        &mut self,
+        id: PodId,
+        old: Option<Room>,
+        node: NodeId,
+        shape: Shape,
+        cell: &mut Cell,
+    ) -> Room {
         let before = self.pods[&id].attempt().filter(|_| old.is_some()).and_then(|old| {
             let stage = cell.state().attempt(old)?.task.stage_id();
             Some((stage.job, cell.state().stage(stage)?.spec.rules))
         });
-        let stage = before.and_then(|(job, rules)| self.roster.enlist_in(job, &shape, rules, cell)).or_else(|| {
-            let application = self.adoption(&self.pods[&id].pod, &shape, cell)?;
-            Some(self.roster.enlist(application, cell))
-        });
+        let stage =
+            before.and_then(|(job, rules)| self.roster.enlist_in(job, &shape, rules, cell)).or_else(|| {
+                let application = self.adoption(&self.pods[&id].pod, &shape, cell)?;
+                Some(self.roster.enlist(application, cell))
+            });
         match stage {
             Some(stage) => Room::Attempt(cell.adopt(stage, node)),
             None => Room::Occupant(cell.occupy(node, shape)),
@@ -93,20 +101,23 @@ impl Driver {
 
     pub(super) fn record_assignment(&mut self, id: PodId, node: Name, room: Option<Room>, cell: &Cell) {
         let tracked = &self.pods[&id];
-        let is_bound = tracked.pod.spec.node_name.is_some() || matches!(tracked.state, State::Assigned { is_bound: true, .. });
+        let is_bound = tracked.pod.spec.node_name.is_some()
+            || matches!(tracked.state, State::Assigned { is_bound: true, .. });
         self.record(id, State::Assigned { node, is_bound, room }, cell.now());
     }
 
     /// A scheduler has placed one of a stage's tasks, which stands for any of its pods.
     pub(super) fn bind(&mut self, placement: &Placement, cell: &mut Cell) {
-        let is_adopted = self.by_attempt.contains_key(&placement.attempt) || cell.state().attempt(placement.attempt).is_none();
+        let is_adopted = self.by_attempt.contains_key(&placement.attempt)
+            || cell.state().attempt(placement.attempt).is_none();
         if is_adopted {
             return;
         }
         let node = cell.state().room().node(placement.charge.node).spec.name.clone();
         let mut waiting = self.by_stage.iter(&placement.task.stage_id()).peekable();
         let oldest = *waiting.peek().expect("a stage has a pod for each waiting task");
-        let mut nominees = waiting.map_while(|id| Some((id, self.pods[&id].pod.status.nominated_node_name.as_ref()?)));
+        let mut nominees =
+            waiting.map_while(|id| Some((id, self.pods[&id].pod.status.nominated_node_name.as_ref()?)));
         let id = nominees.find(|(_, nominated)| nominated.0 == node).map_or(oldest, |(id, _)| id);
         drop(nominees);
 

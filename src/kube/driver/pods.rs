@@ -34,7 +34,11 @@ pub enum State {
     Held(Hindrance),
     Waiting(StageId),
     /// Until it `is_bound`, its binding has had no answer. It has no room while its node is unknown.
-    Assigned { node: Name, is_bound: bool, room: Option<Room> },
+    Assigned {
+        node: Name,
+        is_bound: bool,
+        room: Option<Room>,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -138,7 +142,8 @@ impl Driver {
         self.nominees.extend(pod.status.nominated_node_name.as_ref().map(|_| id));
         self.meters.count(state.phase(), 1);
         let (membership, interval, refusals, is_doomed) = Default::default();
-        let tracked = Tracked { pod, state, membership, seen, due: Time::NEVER, interval, refusals, is_doomed };
+        let tracked =
+            Tracked { pod, state, membership, seen, due: Time::NEVER, interval, refusals, is_doomed };
         self.pods.insert(id, Box::new(tracked));
         id
     }

@@ -6,7 +6,12 @@ use ohm_cellstate::{JobSpec, Layout, Name, QueueId};
 pub const LABEL: &str = "ohm/queue";
 
 /// Each queue is a share of its own, so unless `is_open` a label reaches only those that were opened on purpose.
-pub fn choose(layout: &Layout, namespace: &Name, named: Option<&str>, is_open: bool) -> Result<QueueId, String> {
+pub fn choose(
+    layout: &Layout,
+    namespace: &Name,
+    named: Option<&str>,
+    is_open: bool,
+) -> Result<QueueId, String> {
     let is_allowed = |queue: &QueueId| layout.check_submitter(namespace, *queue).is_ok();
     let own = layout
         .mapped(namespace, false)
@@ -14,9 +19,13 @@ pub fn choose(layout: &Layout, namespace: &Name, named: Option<&str>, is_open: b
         .or_else(|| layout.find_leaf(JobSpec::DEFAULT_QUEUE));
     let queue = match (named, layout.mapped(namespace, named.is_some())) {
         (_, Some(mapped)) => mapped,
-        (None, _) => own.ok_or_else(|| format!("namespace {namespace:?} has no queue; name one in label {LABEL}"))?,
+        (None, _) => {
+            own.ok_or_else(|| format!("namespace {namespace:?} has no queue; name one in label {LABEL}"))?
+        }
         (Some(name), _) => {
-            let queue = layout.find_leaf(name).ok_or_else(|| format!("there is no queue {name:?} that takes pods"))?;
+            let queue = layout
+                .find_leaf(name)
+                .ok_or_else(|| format!("there is no queue {name:?} that takes pods"))?;
             let has_list = layout.ancestry(queue).any(|(_, above)| above.submit.is_some());
             if !has_list && !is_open && own != Some(queue) {
                 return Err(format!(

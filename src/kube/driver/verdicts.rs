@@ -41,7 +41,12 @@ impl Verdicts {
             (self.recent, self.expires) = (FxHashMap::default(), cell.now() + FIRST_LOOK);
         }
         let job = cell.state().job(id.job).expect("a pod's job is in the cell");
-        let likeness = (job.account, job.stage(id.stage).spec.shape.clone(), job.gang.then_some(job.id), job.is_under_way());
+        let likeness = (
+            job.account,
+            job.stage(id.stage).spec.shape.clone(),
+            job.gang.then_some(job.id),
+            job.is_under_way(),
+        );
         let verdict = self.recent.entry(likeness).or_insert_with(|| {
             self.nodes_judged += cell.state().room().node_slots();
             judge(job, id, cell)
@@ -62,23 +67,40 @@ fn judge(job: &Job, id: StageId, cell: &Cell) -> Wait {
     let (state, room, layout) = (cell.state(), cell.state().room(), cell.state().layout());
     let queue = &layout.queue(job.queue).name;
     if !job.is_under_way() && obstacle(state, job, id.stage, |node| node.status.is_member()).is_none() {
-        return wait(OVER_QUOTA, format_args!("queue {queue:?}, or its namespace, is at its `max_running_jobs`"));
+        return wait(
+            OVER_QUOTA,
+            format_args!("queue {queue:?}, or its namespace, is at its `max_running_jobs`"),
+        );
     }
     let mut total = Amounts::default();
-    job.stages.iter().filter(|_| job.gang).for_each(|stage| total.add(&stage.spec.shape.demand, stage.spec.count.into()));
-    let limits = room.within_limits(&job.ask(id.stage, cell.now())).and_then(|()| room.ledger().within_limits(job.account, &total));
+    job.stages
+        .iter()
+        .filter(|_| job.gang)
+        .for_each(|stage| total.add(&stage.spec.shape.demand, stage.spec.count.into()));
+    let limits = room
+        .within_limits(&job.ask(id.stage, cell.now()))
+        .and_then(|()| room.ledger().within_limits(job.account, &total));
     // A limit that is a part of the cell allows nothing of what no node has, and then it is nodes that lack.
     let exists = |resource| room.ledger().capacity().get(resource) > 0;
     match &limits {
         Err(Refusal::QueueLimit { queue, resource }) if exists(resource) => {
             let queue = &layout.queue(*queue).name;
-            return wait(OVER_QUOTA, format_args!("it would take queue {queue:?} over its limit of {resource}"));
+            return wait(
+                OVER_QUOTA,
+                format_args!("it would take queue {queue:?} over its limit of {resource}"),
+            );
         }
         Err(Refusal::UserLimit { resource }) if exists(resource) => {
-            return wait(OVER_QUOTA, format_args!("it would take its namespace over its limit of {resource} in queue {queue:?}"));
+            return wait(
+                OVER_QUOTA,
+                format_args!("it would take its namespace over its limit of {resource} in queue {queue:?}"),
+            );
         }
         Err(Refusal::HeadroomHeld { .. }) => {
-            return wait(OVER_QUOTA, format_args!("what is left under the limits of queue {queue:?} is held for an earlier job"));
+            return wait(
+                OVER_QUOTA,
+                format_args!("what is left under the limits of queue {queue:?} is held for an earlier job"),
+            );
         }
         _ => {}
     }
@@ -87,9 +109,17 @@ fn judge(job: &Job, id: StageId, cell: &Cell) -> Wait {
         0 => wait(UNSCHEDULABLE, diagnosis),
         _ if job.gang => {
             let (nodes, members) = (room.nodes().count(), job.counts().total());
-            wait(UNSCHEDULABLE, format_args!("0/{nodes} nodes are available: there is no room for {members} members of its PodGroup at once."))
+            wait(
+                UNSCHEDULABLE,
+                format_args!(
+                    "0/{nodes} nodes are available: there is no room for {members} members of its PodGroup at once."
+                ),
+            )
         }
-        _ => wait(QUEUED, format_args!("it waits in queue {queue:?} for room that is due to others first; see `ohm why`")),
+        _ => wait(
+            QUEUED,
+            format_args!("it waits in queue {queue:?} for room that is due to others first; see `ohm why`"),
+        ),
     }
 }
 
@@ -108,7 +138,8 @@ impl Driver {
         let is_told = tracked.pod.condition(ConditionKind::PodScheduled).is_some_and(|told| {
             told.reason == verdict.reason
                 && told.message == *verdict.message
-                && tracked.pod.status.nominated_node_name.as_ref().map(|node| &node.0) == verdict.nominated.as_ref()
+                && tracked.pod.status.nominated_node_name.as_ref().map(|node| &node.0)
+                    == verdict.nominated.as_ref()
         });
         let may_be_next = verdict.reason == QUEUED && tracked.interval < QUEUED_AFTER;
         if !is_told && !may_be_next {
@@ -120,15 +151,21 @@ impl Driver {
         match hindrance {
             Hindrance::Gated => {
                 let gates = Vec::from_iter(tracked.pod.spec.scheduling_gates.iter().map(|gate| &*gate.name));
-                (Reason::Dependency, wait("SchedulingGated", format_args!("it has scheduling gates: {}", gates.join(", "))))
+                (
+                    Reason::Dependency,
+                    wait("SchedulingGated", format_args!("it has scheduling gates: {}", gates.join(", "))),
+                )
             }
             Hindrance::Leaving => (Reason::Stopping, wait("Terminating", "it is being deleted")),
             Hindrance::Unjudged(why) => (Reason::Unplaceable, wait(why.reason(), why)),
             Hindrance::NoQueue(why) => (Reason::Refused, wait("QueueRefused", why)),
             Hindrance::Full(why) => (Reason::Limit, wait(OVER_QUOTA, why)),
-            Hindrance::Refused(why) => (Reason::Backoff, wait("SchedulerError", format_args!("its binding was refused: {why}"))),
+            Hindrance::Refused(why) => {
+                (Reason::Backoff, wait("SchedulerError", format_args!("its binding was refused: {why}")))
+            }
             Hindrance::Gathering => {
-                let group = tracked.membership.as_ref().map(|(key, _)| (key.name(), self.groups.shortfall(key)));
+                let group =
+                    tracked.membership.as_ref().map(|(key, _)| (key.name(), self.groups.shortfall(key)));
                 let (name, shortfall) = group.unwrap_or_default();
                 (Reason::Gang, wait("WaitingForPodGroup", format_args!("PodGroup {name:?} {shortfall}")))
             }
@@ -136,7 +173,11 @@ impl Driver {
     }
 
     pub fn locate(&self, namespace: &Text, name: &Text, cell: &Cell) -> Option<Whereabouts> {
-        let tracked = self.by_namespace.iter(namespace).map(|id| &self.pods[&id]).find(|own| own.pod.meta.name == *name)?;
+        let tracked = self
+            .by_namespace
+            .iter(namespace)
+            .map(|id| &self.pods[&id])
+            .find(|own| own.pod.meta.name == *name)?;
         let stage_name = |id: StageId| Some(format!("{}.{}", id.job, cell.state().stage(id)?.spec.name));
         let outside = |state, reason, detail| Whereabouts::Outside(state, Explanation { reason, detail });
         Some(match (&tracked.state, tracked.attempt().and_then(|id| cell.state().attempt(id))) {
@@ -150,7 +191,8 @@ impl Driver {
                 outside(WorkState::Pending, reason, verdict.message)
             }
             (State::Assigned { node, room, .. }, _) => {
-                let remark = if room.is_some() { "and counts in no queue" } else { "which is not in the cluster" };
+                let remark =
+                    if room.is_some() { "and counts in no queue" } else { "which is not in the cluster" };
                 outside(WorkState::Running, Reason::Running, format!("it is on {node}, {remark}"))
             }
         })

@@ -154,7 +154,8 @@ pub async fn why(
     pod.into_iter().for_each(|(pod, state)| pods::narrow(&mut why, pod, state));
     // A forecast's schedulers have not seen how often room comes free, and so would not wait for any near the input.
     // And nothing says when a pod will end.
-    let is_foreseeable = app.desk.is_none() && why.reasons.iter().all(|entry| entry.reason != Reason::Locality);
+    let is_foreseeable =
+        app.desk.is_none() && why.reasons.iter().all(|entry| entry.reason != Reason::Locality);
     if query.forecast && is_foreseeable && why.reasons.iter().any(|entry| entry.state == WorkState::Pending) {
         // It may have started meanwhile. The reasons stand without a forecast, so no failure here spoils them.
         let still_waiting = move |durable: &Durable<'_>| {

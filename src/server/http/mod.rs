@@ -127,7 +127,10 @@ async fn admit_agent(
     upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
 ) -> Result<Response, Problem> {
     if app.desk.is_some() {
-        return Err(Problem::new(StatusCode::FORBIDDEN, "this server schedules Kubernetes pods, and takes no agents"));
+        return Err(Problem::new(
+            StatusCode::FORBIDDEN,
+            "this server schedules Kubernetes pods, and takes no agents",
+        ));
     }
     check_token(&app, &headers, Role::Agent)?;
     let upgrade = upgrade.map_err(|rejection| Problem::new(rejection.status(), rejection.body_text()))?;

@@ -12,11 +12,7 @@ use crate::kube::{Role, Whereabouts};
 use crate::server::App;
 
 /// Turns away what only kubectl can do, and questions that only the leader can answer.
-pub async fn admit(
-    State(app): Shared,
-    request: Request,
-    next: Next,
-) -> Result<Response, Problem> {
+pub async fn admit(State(app): Shared, request: Request, next: Next) -> Result<Response, Problem> {
     let Some(desk) = &app.desk else { return Ok(next.run(request).await) };
     let advice = match Vec::from_iter(request.uri().path().split('/').skip(2))[..] {
         ["reload"] => return Ok(next.run(request).await),
@@ -41,7 +37,8 @@ pub async fn locate(app: &App, target: &str) -> Result<Option<Whereabouts>, Prob
         return Ok(None);
     };
     let missing = || {
-        let detail = format!("there is no pod {target:?}, or it has finished, or waits for another scheduler");
+        let detail =
+            format!("there is no pod {target:?}, or it has finished, or waits for another scheduler");
         Problem::new(StatusCode::NOT_FOUND, detail)
     };
     desk.locate(namespace, name).await.ok_or_else(missing).map(Some)
