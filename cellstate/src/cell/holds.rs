@@ -217,7 +217,7 @@ impl Cell {
         let is_usable = |node: &NodeId| {
             !matches!(
                 room.fits(stage.shape, *node),
-                Err(Refusal::NodeClosed(_) | Refusal::Unselected | Refusal::Tainted)
+                Err(Refusal::NodeClosed(_) | Refusal::Unselected | Refusal::Tainted | Refusal::Rule(_))
             )
         };
         let nodes: Vec<_> = nodes.iter().copied().filter(is_usable).collect();

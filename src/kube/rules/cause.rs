@@ -79,7 +79,7 @@ impl Cause {
     fn words(self) -> (&'static str, &'static str) {
         match self {
             Self::Cordoned => ("a cordon", "were unschedulable"),
-            Self::Taint => ("a taint that it does not tolerate", "had untolerated taint"),
+            Self::Taint => ("a taint that it does not tolerate", "had untolerated taint(s)"),
             Self::NodeAffinity => {
                 ("no match for its node selector or affinity", "didn't match Pod's node affinity/selector")
             }
@@ -130,7 +130,6 @@ pub struct Diagnosis {
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Reason {
     Short(Resource),
-    Taint { key: Text, value: Text },
     Other(Cause),
 }
 
@@ -150,12 +149,7 @@ pub fn diagnose(room: &Room, shape: ShapeId) -> Diagnosis {
 fn reasons(judge: &Judge, room: &Room, shape: ShapeId, node: NodeId) -> Vec<Reason> {
     let cause =
         judge.check_site(shape, node).err().into_iter().chain(judge.check_company(shape, node).err()).min();
-    if let Some((site, class)) = judge.site(node).zip(judge.class(shape))
-        && cause.is_none_or(|cause| cause == Cause::Taint || cause >= Cause::Resources)
-    {
-        if let Some(taint) = site.untolerated(&class.wishes.tolerations) {
-            return vec![Reason::Taint { key: taint.key.clone(), value: taint.value.clone() }];
-        }
+    if let Some(site) = judge.site(node).filter(|_| cause.is_none_or(|cause| cause >= Cause::Resources)) {
         let mut free = room.free(node);
         free.cpu.0 -= i64::from(site.has_no_cpu);
         // GPUs show under their vendor's name.
@@ -178,7 +172,6 @@ impl fmt::Display for Reason {
         match self {
             Self::Short(Resource::Named(name)) if &**name == PODS => f.write_str("Too many pods"),
             Self::Short(resource) => write!(f, "Insufficient {resource}"),
-            Self::Taint { key, value } => write!(f, "{} {{{key}: {value}}}", Self::Other(Cause::Taint)),
             Self::Other(cause) => write!(f, "node(s) {}", cause.words().1),
         }
     }
@@ -186,17 +179,11 @@ impl fmt::Display for Reason {
 
 impl fmt::Display for Diagnosis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        /// Each node may have a taint of its own.
-        const MOST_REASONS: usize = 24;
         if self.nodes == 0 {
             return f.write_str("no nodes available to schedule pods");
         }
-        let mut reasons = Vec::from_iter(&self.reasons);
-        reasons.sort_by_key(|(_, nodes)| std::cmp::Reverse(**nodes));
-        let left_out = reasons.split_off(reasons.len().min(MOST_REASONS));
-        let mut phrases = Vec::from_iter(reasons.iter().map(|(reason, nodes)| format!("{nodes} {reason}")));
+        let mut phrases = Vec::from_iter(self.reasons.iter().map(|(reason, nodes)| format!("{nodes} {reason}")));
         phrases.sort();
-        phrases.extend((!left_out.is_empty()).then(|| format!("and {} more reasons", left_out.len())));
         let colon = if phrases.is_empty() { "" } else { ": " };
         write!(f, "{}/{} nodes are available{colon}{}.", self.fitting, self.nodes, phrases.join(", "))
     }

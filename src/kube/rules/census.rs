@@ -100,7 +100,7 @@ impl Field {
     pub fn includes(&self, site: &Site) -> bool {
         self.keys.iter().all(|key| site.labels.get(key).is_some())
             && self.filter.matches(site)
-            && self.tolerations.as_ref().is_none_or(|tolerations| site.untolerated(tolerations).is_none())
+            && self.tolerations.as_ref().is_none_or(|tolerations| !site.is_tainted_for(tolerations))
     }
 }
 

@@ -92,7 +92,7 @@ impl Wishes {
     pub fn check(&self, site: &Site) -> Result<(), Cause> {
         if site.is_cordoned_for(&self.tolerations) {
             Err(Cause::Cordoned)
-        } else if site.untolerated(&self.tolerations).is_some() {
+        } else if site.is_tainted_for(&self.tolerations) {
             Err(Cause::Taint)
         } else if !self.filter.matches(site) {
             Err(Cause::NodeAffinity)

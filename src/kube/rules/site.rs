@@ -36,18 +36,15 @@ pub struct Site {
 impl Site {
     /// Whether it may turn away a pod that asks for nothing special.
     pub fn is_guarded(&self) -> bool {
-        self.is_cordoned || self.has_no_cpu || self.untolerated(&[]).is_some()
+        self.is_cordoned || self.has_no_cpu || self.is_tainted_for(&[])
     }
 
     pub fn is_cordoned_for(&self, tolerations: &[Toleration]) -> bool {
         self.is_cordoned && !is_tolerated(&CORDON, tolerations)
     }
 
-    /// The first taint that keeps the pod away.
-    pub fn untolerated(&self, tolerations: &[Toleration]) -> Option<&Taint> {
-        self.taints
-            .iter()
-            .find(|taint| taint.effect != Effect::PreferNoSchedule && !is_tolerated(taint, tolerations))
+    pub fn is_tainted_for(&self, tolerations: &[Toleration]) -> bool {
+        self.taints.iter().any(|taint| taint.effect != Effect::PreferNoSchedule && !is_tolerated(taint, tolerations))
     }
 
     /// How many taints only ask the pod to stay away.

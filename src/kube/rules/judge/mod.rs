@@ -106,7 +106,7 @@ impl Judge {
         self.members.get(shape.index())?.as_ref()
     }
 
-    pub fn class(&self, shape: ShapeId) -> Option<&Class> {
+    fn class(&self, shape: ShapeId) -> Option<&Class> {
         self.member(shape).map(|member| &*member.class)
     }
 
@@ -165,6 +165,11 @@ impl Judge {
 
     fn tick(&mut self) {
         self.now.0 += 1;
+    }
+
+    #[cfg(test)]
+    pub fn topologies(&self) -> usize {
+        self.atlas.topologies.len()
     }
 
     /// Whether nothing is left of shapes, pods and disks.
