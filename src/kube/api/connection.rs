@@ -18,6 +18,8 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::sync::Notify;
+use tokio::sync::futures::Notified;
 
 use super::failure::Failure;
 use super::metrics::Metrics;
@@ -35,9 +37,9 @@ pub struct Connection(Arc<Shared>);
 struct Shared {
     kubeconfig: Option<PathBuf>,
     address: String,
-    namespace: String,
     client: ArcSwap<Client>,
     reloaded: Mutex<Instant>,
+    replaced: Notify,
     complained: Mutex<FxHashMap<&'static str, Instant>>,
     metrics: Metrics,
 }
@@ -96,9 +98,9 @@ impl Connection {
         let connection = Self(Arc::new(Shared {
             kubeconfig: kubeconfig.map(Path::to_owned),
             address,
-            namespace: client.default_namespace().into(),
             client: ArcSwap::from_pointee(client),
             reloaded: Mutex::new(Instant::now()),
+            replaced: Notify::new(),
             complained: Mutex::default(),
             metrics: Metrics::new()?,
         }));
@@ -110,11 +112,6 @@ impl Connection {
 
     pub fn address(&self) -> String {
         self.0.address.clone()
-    }
-
-    /// That of the kubeconfig's context, or of the pod that this runs in.
-    pub fn namespace(&self) -> &str {
-        &self.0.namespace
     }
 
     pub fn register_metrics(&self, registry: &prometheus::Registry) -> prometheus::Result<()> {
@@ -167,15 +164,21 @@ impl Connection {
             return Ok(body);
         }
         if head.status == StatusCode::UNAUTHORIZED {
-            self.reload_credentials().await;
+            self.reconnect().await;
         }
         let retry_after_s = head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
         let body = within(limit, body.collect_bytes()).await?.map_err(Failure::broken)?;
         Err(Failure::rejected(head.status, &body, Duration::from_secs(retry_after_s.unwrap_or(0))))
     }
 
-    /// The client rereads a token file once a minute, and a kubeconfig or a certificate never.
-    async fn reload_credentials(&self) {
+    /// Ready once the connections that are open now have been given up.
+    pub(super) fn replaced(&self) -> Notified<'_> {
+        self.0.replaced.notified()
+    }
+
+    /// Opens new connections from now on, with the credentials read afresh. Left to itself, the client rereads a
+    /// token file once a minute, and a kubeconfig or a certificate never.
+    pub(super) async fn reconnect(&self) {
         {
             let mut reloaded = self.0.reloaded.lock();
             if reloaded.elapsed() < RELOAD_INTERVAL {
@@ -184,7 +187,10 @@ impl Connection {
             *reloaded = Instant::now();
         }
         match build_client(self.0.kubeconfig.as_deref()).await {
-            Ok((client, address)) if address == self.0.address => self.0.client.store(Arc::new(client)),
+            Ok((client, address)) if address == self.0.address => {
+                self.0.client.store(Arc::new(client));
+                self.0.replaced.notify_waiters();
+            }
             Ok((_, other)) => {
                 self.complain("reload", format_args!("restart ohm to use the cluster at {other}"))
             }
@@ -194,7 +200,7 @@ impl Connection {
 }
 
 pub async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Result<T, Failure> {
-    tokio::time::timeout(limit, work).await.map_err(|_| Failure::Broken("no answer in time".into()))
+    tokio::time::timeout(limit, work).await.map_err(|_| Failure::Silent)
 }
 
 /// The client, and the address that it calls.

@@ -18,7 +18,9 @@ pub enum Failure {
         status: Box<Status>,
         retry_after: Duration,
     },
-    /// No answer, or none that could be read.
+    /// No answer came in time.
+    Silent,
+    /// The connection failed, or the answer could not be read.
     Broken(String),
 }
 
@@ -32,15 +34,14 @@ impl Failure {
     }
 
     pub fn broken(error: impl Into<anyhow::Error>) -> Self {
-        let error = error.into();
         // The client's errors each repeat their cause.
-        Self::Broken(error.root_cause().to_string())
+        Self::Broken(error.into().root_cause().to_string())
     }
 
     pub fn code(&self) -> Option<StatusCode> {
         match self {
             Self::Rejected { code, .. } => Some(*code),
-            Self::Broken(_) => None,
+            Self::Silent | Self::Broken(_) => None,
         }
     }
 
@@ -72,7 +73,7 @@ impl Failure {
     pub fn pause(&self, earlier: u32) -> Duration {
         let asked = match self {
             Self::Rejected { retry_after, .. } => LONGEST_RETRY_AFTER.min(*retry_after),
-            Self::Broken(_) => Duration::ZERO,
+            Self::Silent | Self::Broken(_) => Duration::ZERO,
         };
         jittered(FIRST_PAUSE.saturating_mul(2u32.saturating_pow(earlier)).min(LONGEST_PAUSE).max(asked))
     }
@@ -87,6 +88,7 @@ impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Rejected { code, status, .. } => write!(f, "{code}: {}", status.message),
+            Self::Silent => f.write_str("no answer came in time"),
             Self::Broken(cause) => f.write_str(cause),
         }
     }

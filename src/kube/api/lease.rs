@@ -23,13 +23,6 @@ pub struct LeaseSettings {
     pub retry: Duration,
 }
 
-impl LeaseSettings {
-    pub fn new(namespace: Name, name: Name) -> Self {
-        let [duration, renew_deadline, retry] = [15, 10, 2].map(Duration::from_secs);
-        Self { namespace, name, duration, renew_deadline, retry }
-    }
-}
-
 pub struct Candidate {
     pub connection: Connection,
     pub settings: LeaseSettings,
@@ -70,7 +63,7 @@ impl Candidate {
                 }
                 Ok(None) => {}
                 Err(failure) if failure.is(StatusCode::CONFLICT) => {}
-                Err(failure) => self.complain("take", &failure),
+                Err(failure) => self.recover("take", &failure).await,
             }
             sleep(jittered(self.settings.retry)).await;
         }
@@ -170,9 +163,13 @@ impl Candidate {
         format!("{}/{}", self.collection(), self.settings.name)
     }
 
-    pub fn complain(&self, verb: &str, failure: &Failure) {
+    pub async fn recover(&self, verb: &str, failure: &Failure) {
         let LeaseSettings { namespace, name, .. } = &self.settings;
         self.connection
             .complain("lease", format_args!("cannot {verb} the lease {namespace}/{name}: {failure}"));
+        // If the server's machine has vanished, every pooled connection and every watch is as dead as this one.
+        if matches!(failure, Failure::Silent) {
+            self.connection.reconnect().await;
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! Everything that is said to the API server: lists and watches, writes, and the election.
 
 mod binding;
+mod class;
 mod connection;
 mod events;
 mod eviction;

@@ -105,12 +105,12 @@ async fn keep_renewing(
                 tracing::warn!("the lease is no longer ours");
                 break false;
             }
-            Err(failure) => candidate.complain("renew", &failure),
+            Err(failure) => candidate.recover("renew", &failure).await,
         }
     };
     publish.send_replace(Standing::Over);
     if is_resigning && let Err(failure) = candidate.release().await {
-        candidate.complain("release", &failure);
+        candidate.recover("release", &failure).await;
     }
 }
 
@@ -165,7 +165,10 @@ mod tests {
     #[test]
     fn a_write_begins_before_the_deadline_and_ends_before_a_rival_can_lead() {
         let sent = Instant::now();
-        let standing = Standing::renewed(sent, &LeaseSettings::new("ohm".into(), "ohm".into()));
+        let [duration, renew_deadline, retry] = [15, 10, 2].map(Duration::from_secs);
+        let settings =
+            LeaseSettings { namespace: "ohm".into(), name: "ohm".into(), duration, renew_deadline, retry };
+        let standing = Standing::renewed(sent, &settings);
         let allowance_s =
             |after_s| standing.allowance(sent + Duration::from_secs(after_s)).map(|t| t.as_secs());
         assert_eq!([0, 9, 10, 60].map(allowance_s), [Some(15), Some(6), None, None]);

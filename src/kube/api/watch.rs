@@ -193,7 +193,7 @@ impl<F> Watcher<'_, F> {
         Ok(())
     }
 
-    /// Until the server ends the watch, or it falls silent.
+    /// Until the server ends the watch, or its connection is no longer trusted.
     async fn follow<T: DeserializeOwned>(&mut self) -> Result<(), Failure>
     where
         F: FnMut(Update<T>),
@@ -205,10 +205,15 @@ impl<F> Watcher<'_, F> {
             jittered(WATCH_LENGTH).as_secs(),
             escaped(version)
         );
-        let began = Instant::now();
+        let (began, mut replaced) = (Instant::now(), std::pin::pin!(self.connection.replaced()));
         let mut body = self.connection.stream(Call::get(Purpose::Watch, path), READ_TIMEOUT).await?;
         let (mut unread, mut lines) = (BytesMut::new(), LinesCodec::new());
-        while let Ok(Some(frame)) = within(LONGEST_SILENCE, body.frame()).await {
+        loop {
+            let frame = tokio::select! {
+                frame = within(LONGEST_SILENCE, body.frame()) => frame.ok().flatten(),
+                () = &mut replaced => None,
+            };
+            let Some(frame) = frame else { break };
             unread.extend_from_slice(&frame.map_err(Failure::broken)?.into_data().unwrap_or_default());
             while let Some(line) = lines.decode(&mut unread).map_err(Failure::broken)? {
                 // To resume would only bring the same line again.

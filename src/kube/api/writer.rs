@@ -1,4 +1,4 @@
-//! Takes orders, and decides which writes are in flight. The API server's time is scarce, and bindings get it first.
+//! Takes orders, queues them, and keeps the right number of writes in flight.
 
 use std::mem::Discriminant;
 use std::sync::Arc;
@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::binding::{BindResult, Binding};
+use super::class::Class;
 use super::connection::Connection;
 use super::events::{Event, Note, Repeats};
 use super::job::{Answer, Job, Outcome, Write};
@@ -25,8 +26,6 @@ use crate::kube::objects::Uid;
 
 /// Other writes are bounded by the number of pods. Events outlive theirs, so beyond this they are dropped.
 const MAX_QUEUED_EVENTS: usize = 200_000;
-/// How many writes of a class that has run out of patience go beside a full load of bindings.
-const TRICKLE: usize = 2;
 /// On a clean exit, writes are begun for so long, and then awaited for as long again.
 const FINISH_TIME: Duration = Duration::from_secs(3);
 
@@ -101,37 +100,6 @@ impl Writer {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, EnumCount, VariantArray, strum::IntoStaticStr)]
-#[strum(serialize_all = "snake_case")]
-enum Class {
-    Binding,
-    /// Bindings that have failed. Apart, so that those that always do cannot hold up the rest.
-    Resend,
-    Eviction,
-    Status,
-    Event,
-}
-
-impl Class {
-    /// How many may be in flight, each on a connection of its own.
-    fn width(self) -> usize {
-        match self {
-            Self::Binding => 64,
-            Self::Resend | Self::Status | Self::Event => 16,
-            Self::Eviction => 8,
-        }
-    }
-
-    /// How long one gives way to bindings.
-    fn patience(self) -> Option<Duration> {
-        match self {
-            Self::Binding | Self::Resend | Self::Eviction => None,
-            Self::Status => Some(Duration::from_secs(1)),
-            Self::Event => Some(Duration::from_secs(30)),
-        }
-    }
-}
-
 /// The object, and for an event its reason.
 type Key = (Uid, Option<Discriminant<Note>>);
 
@@ -190,18 +158,11 @@ impl Dispatcher {
     /// Brings the alarm forward if a job will be due by waiting alone.
     fn next(&mut self, class: Class, now: Instant, alarm: &mut Option<Instant>) -> Option<(Key, Job)> {
         let since = self.lane(class).front()?;
-        let mut width = class.width();
         let bindings = self.lane(Class::Binding);
-        if let Some(due) = class.patience().map(|patience| since + patience)
-            && bindings.pending() > 0
-        {
-            if now < due {
-                *alarm = Some(alarm.map_or(due, |alarm| alarm.min(due)));
-                return None;
-            }
-            if bindings.waiting() > 0 {
-                width = TRICKLE;
-            }
+        let width = class.width(now.saturating_duration_since(since), bindings.waiting(), bindings.running());
+        if width == 0 {
+            let due = since + class.patience();
+            *alarm = Some(alarm.map_or(due, |alarm| alarm.min(due)));
         }
         let lane = self.lane(class);
         if lane.running() < width { lane.start() } else { None }
