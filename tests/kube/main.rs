@@ -2,6 +2,7 @@
 //! They need those programs in `$OHM_TEST_KUBE/bin`; `.ci/run` installs them.
 #![allow(dead_code)]
 
+mod answers;
 #[allow(dead_code, reason = "what concerns agents is of no use here")]
 #[path = "../e2e/cluster.rs"]
 mod binary;
@@ -9,6 +10,7 @@ mod cluster;
 mod deploy;
 mod gangs;
 mod differential;
+mod faults;
 mod manifests;
 mod ohm;
 mod pods;
