@@ -182,7 +182,8 @@ impl fmt::Display for Diagnosis {
         if self.nodes == 0 {
             return f.write_str("no nodes available to schedule pods");
         }
-        let mut phrases = Vec::from_iter(self.reasons.iter().map(|(reason, nodes)| format!("{nodes} {reason}")));
+        let mut phrases =
+            Vec::from_iter(self.reasons.iter().map(|(reason, nodes)| format!("{nodes} {reason}")));
         phrases.sort();
         let colon = if phrases.is_empty() { "" } else { ": " };
         write!(f, "{}/{} nodes are available{colon}{}.", self.fitting, self.nodes, phrases.join(", "))

@@ -44,7 +44,9 @@ impl Site {
     }
 
     pub fn is_tainted_for(&self, tolerations: &[Toleration]) -> bool {
-        self.taints.iter().any(|taint| taint.effect != Effect::PreferNoSchedule && !is_tolerated(taint, tolerations))
+        self.taints
+            .iter()
+            .any(|taint| taint.effect != Effect::PreferNoSchedule && !is_tolerated(taint, tolerations))
     }
 
     /// How many taints only ask the pod to stay away.
