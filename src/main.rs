@@ -18,5 +18,6 @@ mod yarn;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> std::process::ExitCode {
+    rustls::crypto::ring::default_provider().install_default().expect("none is installed yet");
     cli::main()
 }

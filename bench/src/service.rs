@@ -114,7 +114,10 @@ pub async fn run(settings: &Settings) -> Result<Measured> {
     )
     .await?;
     let access: Access = serde_json::from_slice(&std::fs::read(dir.path().join("access.json"))?)?;
-    let api = Api { http: reqwest::Client::builder().no_proxy().timeout(TIMEOUT).build()?, access };
+    let api = Api {
+        http: reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(TIMEOUT).build()?,
+        access,
+    };
 
     let body = job(tasks);
     let submit_share = async |connection: u32| {

@@ -54,7 +54,8 @@ impl Client {
 
     pub fn new(access: Access, home: Option<Home>) -> Result<Self> {
         // A proxy from the environment would be sent the token.
-        let http = reqwest::Client::builder().no_proxy().connect_timeout(Duration::from_secs(10)).build()?;
+        let http = reqwest::Client::builder().no_proxy().tls_certs_only([]);
+        let http = http.connect_timeout(Duration::from_secs(10)).build()?;
         Ok(Self { http, access: access.into(), home, away_since: Mutex::default() })
     }
 

@@ -247,7 +247,7 @@ impl Cluster {
     }
 
     pub fn anonymous_http(&self, method: &str, path: &str) -> reqwest::blocking::RequestBuilder {
-        let client = reqwest::blocking::Client::builder().no_proxy().build().unwrap();
+        let client = http_client();
         client.request(method.parse().unwrap(), self.access("access.json").0 + path)
     }
 
@@ -273,4 +273,9 @@ impl Drop for Cluster {
                 .for_each(|signal| _ = rustix::process::kill_process(keeper, signal));
         }
     }
+}
+
+pub fn http_client() -> reqwest::blocking::Client {
+    _ = rustls::crypto::ring::default_provider().install_default();
+    reqwest::blocking::Client::builder().no_proxy().tls_certs_only([]).build().unwrap()
 }

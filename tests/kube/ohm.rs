@@ -52,7 +52,7 @@ impl Cluster {
 impl Ohm {
     /// The body, if the answer is a success.
     pub fn probe(&self, path: &str) -> Option<String> {
-        let client = reqwest::blocking::Client::builder().no_proxy().build().unwrap();
+        let client = binary::http_client();
         client.get(format!("http://{}{path}", self.probes)).send().ok()?.error_for_status().ok()?.text().ok()
     }
 
