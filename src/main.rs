@@ -18,6 +18,7 @@ mod yarn;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> std::process::ExitCode {
+    #[expect(deprecated, reason = "ring lacks only post-quantum key exchange, and is far lighter to build")]
     rustls::crypto::ring::default_provider().install_default().expect("none is installed yet");
     cli::main()
 }

@@ -56,7 +56,7 @@ pub fn progress(state: &State, found: &Found<'_>) -> (WorkState, TaskCounts) {
 
 impl JobView {
     /// Where there is no history, the cell counts every task that has left as a success, however it ended.
-    pub fn as_shown(mut self, store: &Store) -> Self {
+    pub fn shown(mut self, store: &Store) -> Self {
         if !store.has_history() {
             self.tasks.succeeded = 0;
             self.stages.retain(|stage| !stage.state.is_final());

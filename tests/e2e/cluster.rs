@@ -275,6 +275,7 @@ impl Drop for Cluster {
     }
 }
 
+#[expect(deprecated, reason = "the provider that ohm uses")]
 pub fn http_client() -> reqwest::blocking::Client {
     _ = rustls::crypto::ring::default_provider().install_default();
     reqwest::blocking::Client::builder().no_proxy().tls_certs_only([]).build().unwrap()

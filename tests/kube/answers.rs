@@ -20,7 +20,7 @@ fn await_dry_run_answer(cluster: &Cluster, name: &str, code: u16) {
 }
 
 #[test]
-#[ignore = "needs etcd and Kubernetes under OHM_TEST_KUBE"]
+#[ignore = "needs etcd and Kubernetes in $OHM_TEST_KUBE"]
 fn a_refused_binding_frees_its_room_and_one_in_doubt_keeps_it() {
     let cluster = Cluster::start();
     cluster.create(node("n1", "1", "1Gi"));
@@ -65,7 +65,7 @@ fn a_refused_binding_frees_its_room_and_one_in_doubt_keeps_it() {
 }
 
 #[test]
-#[ignore = "needs etcd and Kubernetes under OHM_TEST_KUBE"]
+#[ignore = "needs etcd and Kubernetes in $OHM_TEST_KUBE"]
 fn a_throttled_burst_is_bound_and_then_each_event_is_written() {
     const POD_COUNT: usize = 200;
     let cluster = Cluster::start();
@@ -111,7 +111,7 @@ spec:
 }
 
 #[test]
-#[ignore = "needs etcd and Kubernetes under OHM_TEST_KUBE"]
+#[ignore = "needs etcd and Kubernetes in $OHM_TEST_KUBE"]
 fn a_report_keeps_other_conditions_and_repeats_fold_into_a_series() {
     let cluster = Cluster::start();
     let n1 = path_of(&cluster.create(node("n1", "1", "1Gi")));
@@ -162,7 +162,7 @@ fn a_report_keeps_other_conditions_and_repeats_fold_into_a_series() {
 }
 
 #[test]
-#[ignore = "needs etcd and Kubernetes under OHM_TEST_KUBE"]
+#[ignore = "needs etcd and Kubernetes in $OHM_TEST_KUBE"]
 fn a_rotated_token_is_read_when_the_old_one_is_refused() {
     let cluster = Cluster::start();
     cluster.create(node("n1", "8", "8Gi"));

@@ -13,7 +13,7 @@ fn may(cluster: &Cluster, verb: &str, group: &str, resource: &str, namespace: &s
 }
 
 #[test]
-#[ignore = "needs etcd and Kubernetes under OHM_TEST_KUBE"]
+#[ignore = "needs etcd and Kubernetes in $OHM_TEST_KUBE"]
 fn the_manifests_apply_and_grant_little() {
     let cluster = Cluster::without_ohm();
     let said = cluster.kubectl(&format!("apply --validate=strict --kustomize {DEPLOY}"));

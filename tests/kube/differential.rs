@@ -170,7 +170,7 @@ fn setting(name: &str, default: u64) -> u64 {
 }
 
 #[test]
-#[ignore = "needs etcd, kube-apiserver and kube-scheduler in $OHM_TEST_KUBE/bin"]
+#[ignore = "needs etcd and Kubernetes in $OHM_TEST_KUBE"]
 fn seeded_cases_get_the_verdicts_of_kube_scheduler() {
     let (seed, cases) = (setting("OHM_TEST_SEED", 1), setting("OHM_TEST_CASES", 1500));
     println!("OHM_TEST_SEED={seed} OHM_TEST_CASES={cases}");
@@ -250,7 +250,7 @@ fn varied_nodes(world: &str) -> Vec<Value> {
 }
 
 #[test]
-#[ignore = "needs $OHM_TEST_DATA, and etcd, kube-apiserver and kube-scheduler in $OHM_TEST_KUBE/bin"]
+#[ignore = "needs $OHM_TEST_DATA, and etcd and Kubernetes in $OHM_TEST_KUBE"]
 fn published_manifests_get_the_verdicts_of_kube_scheduler() {
     let folder = fs::read_dir(format!("{}/kube", env::var("OHM_TEST_DATA").unwrap())).unwrap();
     let mut paths = Vec::from_iter(folder.map(|entry| entry.unwrap().path()));

@@ -103,7 +103,7 @@ fn assert_one_more_fits_only_when_one_leaves(cluster: &Cluster, leaver: &str) {
 }
 
 #[test]
-#[ignore = "needs etcd and Kubernetes under OHM_TEST_KUBE"]
+#[ignore = "needs etcd and Kubernetes in $OHM_TEST_KUBE"]
 fn a_standby_finishes_the_burst_of_a_leader_that_was_killed() {
     let cluster = loaded_cluster();
     let mut replicas = [(); 2].map(|()| cluster.ohm(SHORT_LEASE));
@@ -118,7 +118,7 @@ fn a_standby_finishes_the_burst_of_a_leader_that_was_killed() {
 }
 
 #[test]
-#[ignore = "needs etcd and Kubernetes under OHM_TEST_KUBE"]
+#[ignore = "needs etcd and Kubernetes in $OHM_TEST_KUBE"]
 fn a_paused_leader_writes_no_more_and_can_lead_again() {
     let cluster = loaded_cluster();
     let mut replicas = [(); 2].map(|()| cluster.ohm(SHORT_LEASE));
@@ -148,7 +148,7 @@ fn a_paused_leader_writes_no_more_and_can_lead_again() {
 }
 
 #[test]
-#[ignore = "needs etcd and Kubernetes under OHM_TEST_KUBE"]
+#[ignore = "needs etcd and Kubernetes in $OHM_TEST_KUBE"]
 fn a_burst_outlasts_a_restart_of_the_api_server() {
     let mut cluster = loaded_cluster();
     let mut replicas = [cluster.ohm(SHORT_LEASE)];
@@ -167,7 +167,7 @@ fn a_burst_outlasts_a_restart_of_the_api_server() {
 }
 
 #[test]
-#[ignore = "needs etcd and Kubernetes under OHM_TEST_KUBE"]
+#[ignore = "needs etcd and Kubernetes in $OHM_TEST_KUBE"]
 fn an_expired_watch_is_made_good_by_a_new_list() {
     let mut cluster = loaded_cluster();
     let mut replicas = [cluster.ohm("")];
@@ -192,7 +192,7 @@ fn an_expired_watch_is_made_good_by_a_new_list() {
 }
 
 #[test]
-#[ignore = "needs etcd and Kubernetes under OHM_TEST_KUBE"]
+#[ignore = "needs etcd and Kubernetes in $OHM_TEST_KUBE"]
 fn pods_and_nodes_are_deleted_while_their_bindings_are_under_way() {
     let cluster = loaded_cluster();
     let mut replicas = [cluster.ohm("kubernetes.gang_timeout = \"3s\"")];

@@ -1,6 +1,5 @@
 //! Tests of the real binary as the scheduler of a real etcd and kube-apiserver, on loopback.
 //! They need those programs in `$OHM_TEST_KUBE/bin`; `.ci/run` installs them.
-#![allow(dead_code)]
 
 mod answers;
 #[allow(dead_code, reason = "what concerns agents is of no use here")]

@@ -81,10 +81,7 @@ pub enum Update<T> {
 }
 
 #[derive(Debug)]
-pub struct Unreadable {
-    pub object: ObjectRef,
-    pub error: String,
-}
+pub struct Unreadable(pub ObjectRef);
 
 /// A point in a kind's history. It is opaque.
 #[derive(Deserialize)]
@@ -257,7 +254,7 @@ impl<F> Watcher<'_, F> {
         let (object, kind) = (parse::<Described<ObjectRef>>(object.get())?.metadata, self.kind.name());
         self.connection.metrics().unreadable.with_label_values(&[kind]).inc();
         self.connection.complain("unreadable", format_args!("cannot understand {object} of {kind}: {error}"));
-        Ok(Err(Unreadable { object, error }))
+        Ok(Err(Unreadable(object)))
     }
 
     /// Returns how long to wait.

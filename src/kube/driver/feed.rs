@@ -103,7 +103,7 @@ impl Feed {
         let mut known = FxHashSet::<Key>::default();
         let keyed = move |object: Result<T, Unreadable>| match object {
             Ok(object) => (meta(&object).key(), Some(object)),
-            Err(Unreadable { object: ObjectRef { namespace, name, .. }, .. }) => {
+            Err(Unreadable(ObjectRef { namespace, name, .. })) => {
                 (Key { namespace: Text(namespace), name: Text(name) }, None)
             }
         };

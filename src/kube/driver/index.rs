@@ -24,7 +24,8 @@ impl<K: Clone + Eq + Hash> Index<K> {
             Some(pods) if is_in => _ = pods.insert(pod),
             None if is_in => _ = self.0.insert(key.clone(), [pod].into()),
             Some(pods) => {
-                if pods.remove(&pod) && pods.is_empty() {
+                pods.remove(&pod);
+                if pods.is_empty() {
                     self.0.remove(key);
                 }
             }
@@ -40,10 +41,6 @@ impl<K: Clone + Eq + Hash> Index<K> {
     /// For a caller that will change them.
     pub fn list(&self, key: &K) -> Vec<PodId> {
         self.iter(key).collect()
-    }
-
-    pub fn count(&self, key: &K) -> usize {
-        self.0.get(key).map_or(0, BTreeSet::len)
     }
 
     pub fn is_empty(&self) -> bool {

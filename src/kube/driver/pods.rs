@@ -286,5 +286,5 @@ impl Driver {
 }
 
 fn uid(pod: &Result<Pod, Unreadable>) -> &Uid {
-    pod.as_ref().map_or_else(|unreadable| &unreadable.object.uid, |pod| &pod.meta.uid)
+    pod.as_ref().map_or_else(|Unreadable(object)| &object.uid, |pod| &pod.meta.uid)
 }

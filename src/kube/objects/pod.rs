@@ -1,6 +1,5 @@
 //! Pods.
 
-use jiff::Timestamp;
 use serde::{Deserialize, Deserializer};
 
 use super::{Affinity, Labels, Meta, Resources, SpreadConstraint, Text, Toleration, Volume, or_default};
@@ -15,11 +14,6 @@ pub struct Pod {
 }
 
 impl Pod {
-    /// Whether it has given up its room for good.
-    pub fn has_finished(&self) -> bool {
-        matches!(self.status.phase, Phase::Succeeded | Phase::Failed)
-    }
-
     pub fn condition(&self, kind: ConditionKind) -> Option<&Condition> {
         self.status.conditions.iter().find(|condition| condition.kind == kind)
     }
@@ -128,26 +122,13 @@ fn host_ports<'de, D: Deserializer<'de>>(from: D) -> Result<Box<[HostPort]>, D::
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PodStatus {
-    pub phase: Phase,
     /// Such as `OutOfcpu`, when the kubelet has refused it.
     pub reason: Option<Text>,
     pub nominated_node_name: Option<Text>,
-    pub start_time: Option<Timestamp>,
     #[serde(deserialize_with = "known_conditions")]
     pub conditions: Box<[Condition]>,
     pub container_statuses: Box<[ContainerStatus]>,
     pub init_container_statuses: Box<[ContainerStatus]>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-pub enum Phase {
-    #[default]
-    Pending,
-    Running,
-    Succeeded,
-    Failed,
-    #[serde(other)]
-    Unknown,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -155,31 +136,18 @@ pub enum Phase {
 pub struct Condition {
     #[serde(rename = "type")]
     pub kind: ConditionKind,
-    pub status: Truth,
     pub reason: Text,
     pub message: Text,
-    pub last_transition_time: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 pub enum ConditionKind {
     PodScheduled,
-    DisruptionTarget,
     PodResizePending,
-    Ready,
     /// These are not kept.
     #[default]
     #[serde(other)]
     Other,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-pub enum Truth {
-    True,
-    False,
-    #[default]
-    #[serde(other)]
-    Unknown,
 }
 
 fn known_conditions<'de, D: Deserializer<'de>>(from: D) -> Result<Box<[Condition]>, D::Error> {

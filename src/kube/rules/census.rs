@@ -48,6 +48,8 @@ pub enum Check {
     },
 }
 
+pub type Checks = Box<[(Arc<Census>, Check)]>;
+
 impl Check {
     pub fn is_hard(self) -> bool {
         !matches!(self, Self::Leans(_) | Self::Evens { .. })
@@ -137,7 +139,7 @@ pub fn carried_by(pod: &Pod) -> Box<[Arc<Census>]> {
 }
 
 /// The checks that the pod's own terms and constraints ask for.
-pub fn checks_of(pod: &Pod, filter: &NodeFilter) -> Result<Box<[(Arc<Census>, Check)]>, Unjudged> {
+pub fn checks_of(pod: &Pod, filter: &NodeFilter) -> Result<Checks, Unjudged> {
     let [needed, avoided] = required(pod);
     let mut checks = Vec::new();
     for term in needed {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 
 use super::cause::{Cause, Unjudged};
-use super::census::{self, Census, Check};
+use super::census::{self, Census, Checks};
 use super::site::{NodeFilter, Reach, Site};
 use super::volumes::Mounts;
 use crate::kube::objects::{HostPort, Labels, Map, Pod, PreferredNodes, Text, Toleration};
@@ -68,7 +68,7 @@ pub struct Wishes {
     reach: Reach,
     pub tolerations: Box<[Toleration]>,
     pub preferred_nodes: Box<[PreferredNodes]>,
-    pub checks: Box<[(Arc<Census>, Check)]>,
+    pub checks: Checks,
 }
 
 impl Wishes {

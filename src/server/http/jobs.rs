@@ -58,7 +58,7 @@ pub async fn status(
             let is_there =
                 state.is_final() && !has_losers || query.until == Until::Placed && tasks.pending == 0;
             Ok(match !may_wait || is_there {
-                true => Ok(views::job_view(durable, &found)?.as_shown(durable.store)),
+                true => Ok(views::job_view(durable, &found)?.shown(durable.store)),
                 // By its id from now on, since `last` may come to mean another job.
                 false => Err((found.name(), has_losers, durable.watch(found.job.id))),
             })
@@ -122,7 +122,7 @@ pub async fn list(
         }
         views.sort_unstable_by_key(|view| Reverse(view.id));
         views.truncate(limit);
-        Ok(Vec::from_iter(views.into_iter().map(|view| view.as_shown(durable.store))))
+        Ok(Vec::from_iter(views.into_iter().map(|view| view.shown(durable.store))))
     };
     app.recorder.read(read).await.map(Json)
 }
