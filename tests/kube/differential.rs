@@ -30,6 +30,12 @@ struct Case {
     pod: Value,
 }
 
+impl Case {
+    fn name(&self) -> String {
+        text(&self.pod["metadata"]["name"])
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 enum Verdict {
     Bound(String),
@@ -78,21 +84,13 @@ impl Trial {
     fn verdicts(&self, cluster: &Cluster, scheduler: &str) -> Vec<Verdict> {
         let mut all = Vec::new();
         for (wave, cases) in self.waves.iter().enumerate() {
-            let named = json!({ "spec": { "schedulerName": scheduler } });
-            cluster.create_all(cases.iter().map(|case| case.pod.clone().with(named.clone())));
-            let mut verdicts: BTreeMap<_, _> = until(&format!("{scheduler} has judged wave {wave}"), || {
-                let pods = cluster.list(&format!("/api/v1/pods?labelSelector=wave%3D{wave}"));
-                pods.iter().map(|pod| Some((text(&pod["metadata"]["name"]), verdict(pod)?))).collect()
-            });
-            for case in cases {
-                all.push(match verdicts.remove(&text(&case.pod["metadata"]["name"])).unwrap() {
-                    // The answer shows the pod as it was last, so a late binding counts.
-                    Verdict::Waits { .. } => {
-                        verdict(&cluster.request("DELETE", &path_of(&case.pod), None).1).unwrap()
-                    }
-                    bound => bound,
-                });
-            }
+            let first = ask(cluster, scheduler, wave, Vec::from_iter(cases));
+            // A message counts the nodes of all worlds, so it is asked for again once the others' pods are in place.
+            let waits = |case: &&Case| matches!(first[&case.name()], Verdict::Waits { .. });
+            let second = ask(cluster, scheduler, wave, Vec::from_iter(cases.iter().filter(waits)));
+            all.extend(
+                cases.iter().map(|case| if waits(&case) { &second } else { &first }[&case.name()].clone()),
+            );
         }
         all
     }
@@ -126,6 +124,23 @@ impl Trial {
         assert!(differences.is_empty(), "they differ in {} worlds:\n{first}", differences.len());
         cases().map(|case| &*case.subject).zip(theirs).collect()
     }
+}
+
+/// Creates the pods, and deletes those that wait.
+fn ask(cluster: &Cluster, scheduler: &str, wave: usize, cases: Vec<&Case>) -> BTreeMap<String, Verdict> {
+    let named = json!({ "spec": { "schedulerName": scheduler } });
+    cluster.create_all(cases.iter().map(|case| case.pod.clone().with(named.clone())));
+    let mut verdicts: BTreeMap<_, _> = until(&format!("{scheduler} has judged wave {wave}"), || {
+        let pods = cluster.list(&format!("/api/v1/pods?labelSelector=wave%3D{wave}"));
+        pods.iter().map(|pod| Some((text(&pod["metadata"]["name"]), verdict(pod)?))).collect()
+    });
+    for case in cases {
+        if let Some(waits @ Verdict::Waits { .. }) = verdicts.get_mut(&case.name()) {
+            // The answer shows the pod as it was last, so a late binding counts.
+            *waits = verdict(&cluster.request("DELETE", &path_of(&case.pod), None).1).unwrap();
+        }
+    }
+    verdicts
 }
 
 fn verdict(pod: &Value) -> Option<Verdict> {

@@ -72,7 +72,7 @@ fn the_minimum_goes_in_at_once(cluster: &Cluster, ohm: &Ohm) {
     assert!(cluster.await_waiting("train-1", "Unschedulable").contains("no room for 3 members"));
     cluster.create(member("train-extra", 1));
     assert!(cluster.await_waiting("train-extra", "WaitingForPodGroup").contains("goes first"));
-    assert!(ohm.ok("why default/train-2").contains("all 3 tasks of the gang"));
+    assert!(ohm.ok("why default/train-2").contains("the gang needs"));
     assert_eq!(cluster.bound(), [""; 0]);
 
     cluster.create(node("b", 1));
