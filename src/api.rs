@@ -11,6 +11,7 @@ use ohm_cellstate::{
 };
 use ohm_schedulers::Reason;
 use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
 
 use crate::protocol::Stream;
 
@@ -21,7 +22,7 @@ pub fn timestamp(time: Time) -> Timestamp {
 }
 
 /// An error, as RFC 9457 has it.
-#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error, ToSchema)]
 #[error("{detail}")]
 pub struct Problem {
     pub status: u16,
@@ -30,32 +31,33 @@ pub struct Problem {
 }
 
 /// Jobs that are accepted together or not at all, and may come after each other by name.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Submission {
     pub job: Vec<JobRequest>,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Submitted {
     pub ids: Vec<JobId>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, ToSchema)]
 pub struct SubmittedOne {
     pub id: JobId,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Resources {
     pub cpu: i64,
     pub memory: i64,
     pub gpu: i64,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schema(value_type = BTreeMap<String, i64>)]
     pub resources: BTreeMap<Name, i64>,
 }
 
@@ -71,22 +73,28 @@ impl From<&Amounts> for Resources {
 }
 
 /// A job, or the part of it that was asked about. It never holds the values of the job's environment.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct JobView {
     pub id: JobId,
     /// How the job, stage or task is named in commands.
     pub target: String,
     pub state: WorkState,
     pub tasks: TaskCounts,
+    #[schema(value_type = Option<String>)]
     pub name: Option<Name>,
     /// The beginning of its first command.
     pub synopsis: String,
+    #[schema(value_type = String)]
     pub owner: Name,
+    #[schema(value_type = String)]
     pub queue: Name,
     pub priority: i32,
+    #[schema(value_type = Option<String>, format = DateTime)]
     pub deadline: Option<Timestamp>,
     pub after: Vec<JobId>,
+    #[schema(value_type = String, format = DateTime)]
     pub submitted: Timestamp,
+    #[schema(value_type = Option<String>, format = DateTime)]
     pub finished: Option<Timestamp>,
     /// Left out of lists, like the attempts.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -99,7 +107,7 @@ pub struct JobView {
 }
 
 /// Left out where there are none, and of lists.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Backups {
     /// The latest, oldest first.
@@ -113,13 +121,16 @@ fn is_zero(count: &u64) -> bool {
     *count == 0
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct BackupView {
     pub task: String,
     pub attempt: u32,
+    #[schema(value_type = String)]
     pub node: Name,
     pub original_attempt: u32,
+    #[schema(value_type = String)]
     pub original_node: Name,
+    #[schema(value_type = String, format = DateTime)]
     pub started: Timestamp,
     pub state: BackupState,
     /// These two are of the original.
@@ -138,6 +149,7 @@ pub struct BackupView {
     strum::Display,
     strum::IntoStaticStr,
     strum::VariantArray,
+    ToSchema,
 )]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
@@ -151,8 +163,9 @@ pub enum BackupState {
     Failed,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct StageView {
+    #[schema(value_type = String)]
     pub name: Name,
     pub state: WorkState,
     pub tasks: TaskCounts,
@@ -164,13 +177,16 @@ pub struct StageView {
     pub profile_is_learned: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct AttemptView {
     pub task: String,
     pub attempt: u32,
     pub is_backup: bool,
+    #[schema(value_type = String)]
     pub node: Name,
+    #[schema(value_type = String)]
     pub scheduler: Name,
+    #[schema(value_type = String, format = DateTime)]
     pub started: Timestamp,
     /// None while it runs.
     pub outcome: Option<Outcome>,
@@ -191,7 +207,7 @@ pub struct AttemptView {
     pub ports: Vec<u16>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Until {
     #[default]
@@ -200,7 +216,7 @@ pub enum Until {
     Placed,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Why {
     /// None for a pod that is in no job.
     pub id: Option<JobId>,
@@ -217,27 +233,28 @@ pub struct Why {
     pub forecast: Option<Forecast>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "outlook", rename_all = "lowercase")]
 pub enum Forecast {
     Starts {
         wait: f64,
         position: usize,
+        #[schema(value_type = BTreeMap<String, u32>)]
         nodes: BTreeMap<Name, u32>,
         guess: bool,
     },
     /// It waits at least this long.
-    Later {
-        wait: f64,
-    },
-    Never {
-        cause: Option<String>,
-    },
+    Later { wait: f64 },
+    /// Not unless the cell changes.
+    Never { cause: Option<String> },
+    /// It is for an outside scheduler to say.
+    Unknown { cause: String },
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct StragglerView {
     pub task: String,
+    #[schema(value_type = String)]
     pub node: Name,
     pub symptom: Symptom,
     pub reason: String,
@@ -246,13 +263,13 @@ pub struct StragglerView {
 }
 
 /// For each job of a submission, in order.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct DryRun {
     pub forecasts: Vec<Forecast>,
 }
 
 /// The reason that some tasks have in common.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct WhyEntry {
     /// The first of them.
     pub task: String,
@@ -262,14 +279,15 @@ pub struct WhyEntry {
     pub detail: String,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Scale {
     pub count: u32,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, IntoParams)]
 #[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
 pub struct LogQuery {
     pub follow: bool,
     /// Earlier attempts too, and not only the one that stands for each task.
@@ -281,7 +299,7 @@ pub struct LogQuery {
 }
 
 /// One line of a stream of logs.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "type", rename_all = "lowercase")]
 pub enum LogLine {
     Output {
@@ -300,7 +318,7 @@ pub enum LogLine {
     End,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum LogData {
     Text(String),
@@ -308,8 +326,9 @@ pub enum LogData {
     Base64(String),
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct NodeView {
+    #[schema(value_type = String)]
     pub name: Name,
     pub state: NodeState,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -319,23 +338,30 @@ pub struct NodeView {
     pub tasks: usize,
     /// The machine's one-minute load average, while it is connected.
     pub load: Option<f64>,
+    #[schema(value_type = String)]
     pub host: Name,
+    #[schema(value_type = String)]
     pub address: Name,
+    #[schema(value_type = Option<String>)]
     pub rack: Option<Name>,
+    #[schema(value_type = BTreeMap<String, String>)]
     pub labels: BTreeMap<Name, Name>,
+    #[schema(value_type = Vec<String>)]
     pub taints: Vec<Name>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct SetAsideView {
+    #[schema(value_type = String, format = DateTime)]
     pub until: Timestamp,
     pub cause: String,
     pub detail: String,
 }
 
 /// Nodes of similar hardware. Its figures are their means.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct ClusterView {
+    #[schema(value_type = Vec<String>)]
     pub nodes: Vec<Name>,
     pub capacity: Resources,
     pub speed: f64,
@@ -345,7 +371,7 @@ pub struct ClusterView {
 }
 
 /// How well work of each profile is served, where 1 is the cell's best in every respect.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Scores {
     pub cpu: f64,
     pub disk: f64,
@@ -353,14 +379,14 @@ pub struct Scores {
     pub unknown: f64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Clusters {
     /// The similarity at which nodes are joined.
     pub lambda: f64,
     pub clusters: Vec<ClusterView>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, strum::Display)]
+#[derive(Clone, Copy, Debug, Deserialize, strum::Display, ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum NodeAction {
@@ -370,10 +396,12 @@ pub enum NodeAction {
     Remove,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct QueueView {
+    #[schema(value_type = String)]
     pub name: Name,
     /// Only leaves have one.
+    #[schema(value_type = Option<String>)]
     pub scheduler: Option<Name>,
     pub weight: f64,
     /// In percent of the cell, or null where amounts are given.
@@ -388,7 +416,7 @@ pub struct QueueView {
     pub load: Option<QueueLoad>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct QueueLoad {
     pub used: Resources,
     /// Of the cell, in the resource that it uses most of.
@@ -401,19 +429,26 @@ pub struct QueueLoad {
     pub pending: u64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Reloaded {
+    #[schema(value_type = String)]
     pub file: std::path::PathBuf,
     pub warnings: Vec<String>,
 }
 
 /// The counts are since it started, with the server or at a reload.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct SchedulerView {
+    #[schema(value_type = String)]
     pub name: Name,
     pub policy: String,
+    /// Only for an outside process.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub connected: Option<bool>,
     pub threads: u16,
+    #[schema(value_type = Vec<String>)]
     pub queues: Vec<Name>,
+    #[schema(value_type = String, format = DateTime)]
     pub started: Timestamp,
     pub placements: u64,
     pub transactions: u64,
@@ -426,15 +461,18 @@ pub struct SchedulerView {
     pub busy_s: f64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct ConflictView {
+    #[schema(value_type = String)]
     pub loser: Name,
     /// None if the race was lost to no one placement, as with a queue's limit.
+    #[schema(value_type = Option<String>)]
     pub winner: Option<Name>,
     pub reason: RefusalKind,
     pub claims: u64,
     /// How many of them a fallback node took.
     pub rescued: u64,
     /// Those where it happened most.
+    #[schema(value_type = Vec<String>)]
     pub nodes: Vec<Name>,
 }

@@ -109,6 +109,7 @@ impl fmt::Display for Exit {
     strum::Display,
     strum::IntoStaticStr,
     strum::VariantArray,
+    utoipa::ToSchema,
 )]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]

@@ -1,6 +1,7 @@
 //! Identifiers. Each is its own type, so one cannot be passed for another.
 
 use std::fmt;
+use std::str::FromStr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -35,6 +36,7 @@ macro_rules! table_id {
 
 table_id! {
     /// Never reused; a lower id is an older job.
+    #[derive(utoipa::ToSchema)]
     JobId(u64);
     NodeId(u32);
     QueueId(u32);
@@ -152,6 +154,18 @@ impl Version {
 impl fmt::Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}", self.epoch(), self.0 & ((1 << Self::CHANGE_BITS) - 1))
+    }
+}
+
+impl FromStr for Version {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parse = |(epoch, changes): (&str, &str)| {
+            let changes = changes.parse::<u64>().ok().filter(|changes| changes >> Self::CHANGE_BITS == 0)?;
+            Some(Self(epoch.parse::<u64>().ok()?.checked_mul(1 << Self::CHANGE_BITS)? | changes))
+        };
+        text.split_once('.').and_then(parse).ok_or_else(|| format!("{text:?} is not a version of the cell"))
     }
 }
 

@@ -20,6 +20,7 @@ pub mod placeable;
 mod refusal;
 mod replica;
 mod room;
+mod schemas;
 mod snapshot;
 mod spec;
 mod state;

@@ -12,7 +12,8 @@ use crate::{JobId, NodeState, Objection, QueueId, Resource, Time};
         strum::IntoStaticStr,
         strum::VariantArray,
         serde::Serialize,
-        serde::Deserialize
+        serde::Deserialize,
+        utoipa::ToSchema
     ),
     strum(serialize_all = "snake_case"),
     serde(rename_all = "snake_case")

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ohm_cellstate::placeable::{Obstacle, obstacle};
+use ohm_cellstate::placeable::{Obstacle, must_start, obstacle};
 use ohm_cellstate::{
     Amounts, Bound, Job, NodeId, Refusal, RefusalKind, Resource, Span, Stage, StageIndex, State, Time,
 };
@@ -23,7 +23,7 @@ impl Explanation {
 }
 
 /// Why a task is where it is, in a word that scripts can match.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
     NoRoom,
@@ -34,6 +34,8 @@ pub enum Reason {
     Hardware,
     Refused,
     PolicyFailed,
+    /// Its scheduler is an outside process, which is not connected.
+    NoScheduler,
     Undecided,
     Dependency,
     Gang,
@@ -70,6 +72,21 @@ pub fn explain_unplaceable(state: &State, job: &Job, stage: StageIndex) -> Optio
         false => (id, Err(Refusal::NodeClosed(node.status.state()))),
     });
     Some(format!("no node could hold a task of {demand}: {}", tally(state, stage, refusals, "")))
+}
+
+/// Why no scheduler could start a ready stage now, if the fit rule alone tells.
+pub fn explain_obstacle(state: &State, job: &Job, stage: StageIndex, now: Time) -> Option<Explanation> {
+    let room = state.room();
+    let obstacle = |(index, tasks): (StageIndex, u32)| {
+        let ask = job.ask(index, now);
+        let all = job.stage(index).spec.shape.demand.times(tasks.into());
+        let limits = room.within_limits(&ask).and_then(|()| room.ledger().within_limits(job.account, &all));
+        let slots = || room.nodes().map(|(node, _)| u64::from(room.slots(&ask, node))).sum::<u64>();
+        let wait =
+            limits.err().map(Wait::Limit).or_else(|| (slots() < tasks.into()).then_some(Wait::NoRoom))?;
+        Some(explain_wait(state, job, index, Some(&wait), false, now))
+    };
+    must_start(job, stage).into_iter().find_map(obstacle)
 }
 
 pub(crate) fn explain_wait(

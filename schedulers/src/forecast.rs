@@ -22,6 +22,8 @@ pub enum Outlook {
     After(Time),
     /// Not unless the cell changes; with the cause, if its scheduler knows one.
     Never(Option<String>),
+    /// This scheduler, an outside process, decides.
+    UpTo(Name),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -93,12 +95,20 @@ impl Run {
             .flat_map(move |job| target.stages(job).filter(|id| job.stage(id.stage).counts().pending > 0))
     }
 
-    /// Spares running the whole backlog for work that no node could hold.
+    /// Spares running the whole backlog for work that no node could hold, or that only a stand-in would place.
     fn rule_out(&mut self, target: Target) {
         let state = self.cell.state();
         let cause = |id: StageId| explain_unplaceable(state, state.job(id.job)?, id.stage);
-        if let Some(causes) = self.waiting_stages(target).map(cause).collect::<Option<Vec<_>>>() {
-            self.outlooks.insert(target.job, Outlook::Never(causes.into_iter().next()));
+        let causes = self.waiting_stages(target).map(cause).collect::<Option<Vec<_>>>();
+        let outside = || {
+            let own = state.layout().queue(state.job(target.job)?.queue).scheduler?;
+            let seating =
+                self.schedulers.iter().map(Scheduler::seating).find(|one| one.id.scheduler == own)?;
+            seating.spec.is_outside().then(|| Outlook::UpTo(seating.spec.name.clone()))
+        };
+        if let Some(outlook) = causes.map(|causes| Outlook::Never(causes.into_iter().next())).or_else(outside)
+        {
+            self.outlooks.insert(target.job, outlook);
             self.awaited.remove(&target.job);
         }
     }

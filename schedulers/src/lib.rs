@@ -25,7 +25,7 @@ mod turns;
 
 pub use affinity::{NodeCluster, NodeClusters, Tenant};
 pub use clustering::Clustering;
-pub use explain::{Explanation, Reason, explain_unplaceable};
+pub use explain::{Explanation, Reason, explain_obstacle, explain_unplaceable};
 pub use forecast::{ExpectedStart, Outlook, forecast};
 pub use line::{Line, LineId, Position, Wait};
 pub use locality::{Distance, Patience};

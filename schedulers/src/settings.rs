@@ -77,6 +77,10 @@ impl SchedulerSpec {
         }
     }
 
+    pub fn is_outside(&self) -> bool {
+        self.policy == PolicyName::OUTSIDE
+    }
+
     pub fn placement(&self) -> Placement {
         self.placement.unwrap_or(self.policy.placement())
     }
@@ -133,6 +137,11 @@ impl Lineup {
             let place = |key| format!("scheduler {:?}, {key}", spec.name);
             require!(*spec.name != *Seat::SPECULATION, place("name"), "belongs to the scheduler of backups");
             require!(spec.threads > 0, place("threads"), "must be at least 1");
+            require!(
+                spec.threads == 1 || !spec.is_outside(),
+                place("threads"),
+                "must be 1 for an outside process"
+            );
             require!(!spec.queues.is_empty(), place("queues"), "lists none");
         }
         let threads: usize = schedulers.iter().map(|spec| usize::from(spec.threads)).sum();

@@ -39,6 +39,7 @@ pub fn describe(forecast: &Forecast) -> String {
         Forecast::Later { wait } => {
             format!("no start is expected within {}, which is as far as the forecast got", seconds(*wait))
         }
+        Forecast::Unknown { cause } => format!("its start cannot be foreseen: {cause}"),
         Forecast::Never { cause } => {
             let cause = cause.as_ref().map(|cause| format!(": {cause}"));
             format!("no start is expected while the cell stays as it is{}", cause.unwrap_or_default())

@@ -63,5 +63,8 @@ fn view(outlook: Outlook, now: Time) -> Forecast {
         },
         Outlook::After(time) => Forecast::Later { wait: (time - now).as_secs_f64() },
         Outlook::Never(cause) => Forecast::Never { cause },
+        Outlook::UpTo(scheduler) => {
+            Forecast::Unknown { cause: format!("scheduler {scheduler:?} is an outside process") }
+        }
     }
 }

@@ -96,6 +96,7 @@ impl PerScheduler {
         SchedulerView {
             name: self.name.clone(),
             policy,
+            connected: None,
             threads,
             queues,
             started: self.started,

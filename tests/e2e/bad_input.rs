@@ -121,7 +121,7 @@ fn configurations() {
     for (text, message) in [
         (
             format!("{scheduler}policy = 'fare'"),
-            "c.toml:4:10, scheduler[0].policy: there is no policy \"fare\" (policies: fifo, fair, capacity, weighted, fuzzy, flow); did you mean `fair`?",
+            "c.toml:4:10, scheduler[0].policy: there is no policy \"fare\" (policies: fifo, fair, capacity, weighted, fuzzy, flow, outside); did you mean `fair`?",
         ),
         (
             format!("{scheduler}policy = 'fair'\nthreads = 0"),

@@ -13,47 +13,73 @@ use crate::units::NumberOrText;
 use crate::{Bytes, JobId, Milli, Name, Span};
 
 /// A job, or one of its stages: a stage takes the per-task keys that it leaves out from its job.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct JobRequest {
     pub name: Option<Text>,
+    /// With none, a mapping chooses, or else it is `default`.
     pub queue: Option<String>,
+    /// Higher goes first; 0 by default.
     pub priority: Option<i32>,
+    /// Soft, and counted from the submission.
     pub deadline: Option<Span>,
+    /// All its tasks start together, and stop together.
     pub gang: Option<bool>,
+    /// What must succeed first.
     pub after: Option<Vec<After>>,
+    #[schema(no_recursion)]
     pub stage: Option<Vec<JobRequest>>,
 
+    /// A list of arguments; no shell is involved. It is required, here or in each stage.
     #[serde(default, deserialize_with = "texts")]
+    #[schema(value_type = Option<Vec<Text>>)]
     pub command: Option<Vec<String>>,
+    /// How many tasks; 1 by default.
     pub count: Option<u64>,
+    /// In place of `count`: a task for each item, which replaces `{}` in the command.
     #[serde(default, deserialize_with = "texts")]
+    #[schema(value_type = Option<Vec<Text>>)]
     pub each: Option<Vec<String>>,
+    /// Amounts are for each task. 1 by default.
     pub cpu: Option<Milli>,
     pub memory: Option<Bytes>,
     pub gpu: Option<Milli>,
+    /// Named counts, such as licences or `disk`.
     pub resources: Option<BTreeMap<String, Count>>,
+    /// How many numbers a task gets in `OHM_PORTS`.
     pub ports: Option<u32>,
+    /// After a failure; 0 by default.
     pub retries: Option<u32>,
     pub time_limit: Option<Span>,
+    /// How long a task is expected to take.
     pub estimate: Option<Span>,
     pub restart: Option<Restart>,
     pub on_disconnect: Option<OnDisconnect>,
+    /// A task is safe to run twice at once, so a straggler may get a backup.
     pub speculate: Option<bool>,
+    /// Whether it may be evicted; true by default.
     pub preemptible: Option<bool>,
+    /// The labels that a node must have.
     pub selector: Option<BTreeMap<String, OneOf>>,
+    /// The taints that a node may have.
     pub tolerate: Option<Vec<String>>,
     pub max_per_node: Option<u32>,
     pub profile: Option<Profile>,
+    /// One for all its tasks, or one each.
     pub inputs: Option<Vec<Input>>,
     pub cwd: Option<String>,
+    /// Where each task's `OHM_OUTPUT_DIR` is put, as `DIR/INDEX`, once it has succeeded.
     pub output: Option<String>,
     pub env: Option<BTreeMap<String, Text>>,
 
     // Only in a scenario, which takes them out before the rest is validated.
+    #[schema(ignore)]
     pub at: Option<Span>,
+    #[schema(ignore)]
     pub user: Option<Text>,
+    #[schema(ignore)]
     pub duration: Option<Span>,
+    #[schema(ignore)]
     pub durations: Option<Vec<Span>>,
 }
 
@@ -69,6 +95,7 @@ pub struct JobRequest {
     strum::Display,
     strum::EnumString,
     strum::VariantNames,
+    utoipa::ToSchema,
 )]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
@@ -90,12 +117,13 @@ impl Profile {
 }
 
 /// Data that a task reads, and the nodes that have a copy.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Input {
     pub size: Bytes,
     /// With none, it lies where the tasks of the stage's parents ran.
     #[serde(default)]
+    #[schema(value_type = Vec<String>)]
     pub nodes: Vec<Name>,
 }
 

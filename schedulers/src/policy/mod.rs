@@ -78,9 +78,13 @@ impl Habits {
 }
 
 type Build = fn(&SchedulerSpec) -> Box<dyn Policy>;
+/// With its default placement.
+type Entry = (&'static str, Build, Placement, Lending);
 
-/// Each with its default placement.
-const POLICIES: &[(&str, Build, Placement, Lending)] = &[
+/// A process of the user's own decides. Simulations and forecasts cannot run that, so they build a stand-in.
+const OUTSIDE: Entry = ("outside", fair::build, Placement::Pack, Lending::ByWeight);
+
+const POLICIES: &[Entry] = &[
     ("fifo", fifo::build, Placement::Pack, Lending::ByWeight),
     ("fair", fair::build, Placement::Pack, Lending::ByWeight),
     ("capacity", capacity::build, Placement::Pack, Lending::ByGuarantee),
@@ -94,24 +98,31 @@ const POLICIES: &[(&str, Build, Placement, Lending)] = &[
 pub struct PolicyName(usize);
 
 impl PolicyName {
+    pub const OUTSIDE: Self = Self(POLICIES.len());
+
+    /// Those that are built in.
     pub fn all() -> impl Iterator<Item = Self> {
         (0..POLICIES.len()).map(Self)
     }
 
+    fn entry(self) -> &'static Entry {
+        POLICIES.get(self.0).unwrap_or(&OUTSIDE)
+    }
+
     pub fn as_str(self) -> &'static str {
-        POLICIES[self.0].0
+        self.entry().0
     }
 
     pub fn build(self, spec: &SchedulerSpec) -> Box<dyn Policy> {
-        POLICIES[self.0].1(spec)
+        self.entry().1(spec)
     }
 
     pub(crate) fn placement(self) -> Placement {
-        POLICIES[self.0].2
+        self.entry().2
     }
 
     pub(crate) fn lending(self) -> Lending {
-        POLICIES[self.0].3
+        self.entry().3
     }
 }
 
@@ -131,8 +142,9 @@ impl FromStr for PolicyName {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        Self::all().find(|policy| policy.as_str() == name).ok_or_else(|| {
-            let names: Vec<_> = Self::all().map(Self::as_str).collect();
+        let known = || Self::all().chain([Self::OUTSIDE]);
+        known().find(|policy| policy.as_str() == name).ok_or_else(|| {
+            let names: Vec<_> = known().map(Self::as_str).collect();
             format!(
                 "there is no policy {name:?} (policies: {}){}",
                 names.join(", "),

@@ -1,5 +1,6 @@
 //! Runs schedulers on threads against one cell. This is the only module that has a clock.
 
+mod envoy;
 mod overseer;
 
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use ohm_cellstate::{
 };
 use parking_lot::{Mutex, MutexGuard};
 
+pub use self::envoy::{Envoy, Follower};
 pub use self::overseer::{Overseer, PassReport};
 use crate::{Explanation, Incidents, Scheduler, Seating, Update};
 

@@ -8,6 +8,7 @@ mod gpus;
 mod interleavings;
 mod mincost;
 mod openb;
+mod own;
 mod policies;
 mod preemption;
 mod round;
@@ -15,3 +16,6 @@ mod sharing;
 mod speculation;
 mod threads;
 mod weighted;
+
+// The example of a policy finds these in `crate`, as it would among the built-in ones.
+use ohm_schedulers::{Candidate, Habits, Policy, Rank, Ranked, Round, SchedulerSpec};
