@@ -100,7 +100,7 @@ impl AttemptId {
     }
 
     /// Counts the attempts of the cell, from 1.
-    pub fn serial(self) -> u64 {
+    pub const fn serial(self) -> u64 {
         self.0 >> Self::SLOT_BITS
     }
 
@@ -123,13 +123,18 @@ pub struct Version(u64);
 
 impl Version {
     const CHANGE_BITS: u32 = 42;
+    pub(crate) const LAST_EPOCH: u64 = u64::MAX >> Self::CHANGE_BITS;
+
+    pub(crate) fn start_of(epoch: u64) -> Self {
+        Self(epoch << Self::CHANGE_BITS)
+    }
 
     pub fn epoch(self) -> u64 {
         self.0 >> Self::CHANGE_BITS
     }
 
     pub(crate) fn next_epoch(self) -> Self {
-        Self((self.epoch() + 1) << Self::CHANGE_BITS)
+        Self::start_of(self.epoch() + 1)
     }
 
     /// Whether a batch from this version can come next after `last`: it carries on, or opens the next epoch.

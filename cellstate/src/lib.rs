@@ -19,6 +19,7 @@ mod log;
 pub mod placeable;
 mod refusal;
 mod replica;
+mod restore;
 mod room;
 mod schemas;
 mod snapshot;

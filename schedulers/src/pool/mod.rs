@@ -69,6 +69,17 @@ pub struct RoundReport<'a> {
     pub receipt: &'a Receipt,
     pub incidents: Incidents,
     pub busy: Span,
+    pub timing: RoundTiming,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RoundTiming {
+    /// Until there was a proposal.
+    pub deciding: Span,
+    /// From then until it was committed, with the wait for the lock.
+    pub committing: Span,
+    /// How many changes the proposal had not seen by then.
+    pub lag: u64,
 }
 
 type Answer = Box<dyn FnOnce(Option<Explanation>) + Send>;
@@ -275,7 +286,9 @@ impl Worker {
             scheduler.catch_up(update);
         }
         let proposal = scheduler.decide(began);
-        let (receipt, update, sleeps) = shared.locked(|guarded| {
+        let decided = shared.clock.now();
+        let (receipt, lag, update, sleeps) = shared.locked(|guarded| {
+            let lag = guarded.cell.state().version().since(proposal.seen);
             guarded.cell.advance(shared.clock.now());
             let receipt = guarded.cell.commit(&proposal);
             shared.publish(guarded);
@@ -286,8 +299,9 @@ impl Worker {
             let sleeps = proposal.transactions.is_empty() && !has_news;
             mailbox.sleeps = sleeps.then(|| scheduler.is_waiting());
             let update = (!sleeps).then(|| guarded.fetch(self.post.mailbox, |cell| scheduler.fetch(cell)));
-            (receipt, update, sleeps)
+            (receipt, lag, update, sleeps)
         });
+        let timing = RoundTiming { deciding: decided - began, committing: shared.clock.now() - decided, lag };
         scheduler.catch_up(update.unwrap_or(Update::Batches(Vec::new())));
         let now = shared.clock.now();
         scheduler.hear(&proposal, &receipt, now);
@@ -300,6 +314,7 @@ impl Worker {
             receipt: &receipt,
             incidents,
             busy: now - began,
+            timing,
         });
         self.is_behind = sleeps;
         if sleeps && !scheduler.has_news() { Step::Idle } else { Step::Busy }

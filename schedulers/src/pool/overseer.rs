@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use crossbeam::channel::{self, Receiver, Sender, select_biased};
 use ohm_cellstate::{JobId, Oversight, Receipt, Signal, Span, State, Time};
 
-use super::{Call, Post, SharedCell};
+use super::{Call, Post, RoundTiming, SharedCell};
 use crate::speculation::{SpeculationSpec, Speculator, Straggler};
 use crate::{Incidents, Update};
 
@@ -18,6 +18,7 @@ pub struct PassReport<'a> {
     pub receipt: &'a Receipt,
     pub incidents: Incidents,
     pub busy: Span,
+    pub timing: RoundTiming,
 }
 
 enum Message {
@@ -142,11 +143,15 @@ impl Body {
             self.is_new = true;
             return self.catch_up();
         };
-        let receipt = if oversight.is_empty() {
-            Receipt::default()
+        let decided = shared.clock.now();
+        let (lag, receipt) = if oversight.is_empty() {
+            Default::default()
         } else {
-            shared.edit(|cell| cell.oversee(&oversight))
+            shared.edit(|cell| {
+                (cell.state().version().since(oversight.proposal.seen), cell.oversee(&oversight))
+            })
         };
+        let timing = RoundTiming { deciding: decided - began, committing: shared.clock.now() - decided, lag };
         if let Some(state) = speculator.state() {
             let (incidents, busy) = (std::mem::take(incidents), shared.clock.now() - began);
             shared.observer.pass_ended(&PassReport {
@@ -155,6 +160,7 @@ impl Body {
                 receipt: &receipt,
                 incidents,
                 busy,
+                timing,
             });
         }
     }
