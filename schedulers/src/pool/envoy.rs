@@ -7,7 +7,7 @@ use ohm_cellstate::{
     Cell, Change, NodeId, NodeState, Proposal, Receipt, Refusal, Replica, Span, State, Time,
 };
 
-use super::{Guarded, Post, RoundReport, SharedCell};
+use super::{Guarded, Post, RoundReport, RoundTiming, SharedCell};
 use crate::{Incidents, Seating, Update};
 
 /// Whatever is derived from an [`Envoy`]'s replica.
@@ -78,13 +78,15 @@ impl Envoy {
         let shared = self.post.shared.clone();
         shared.observer.pace();
         let began = shared.clock.now();
-        let (proposal, mut receipt, update) = shared.locked(|guarded| {
+        let (proposal, mut receipt, lag, update) = shared.locked(|guarded| {
             guarded.cell.advance(shared.clock.now());
             let proposal = draft(&guarded.cell);
+            let lag = guarded.cell.state().version().since(proposal.seen);
             let receipt = guarded.cell.commit(&proposal);
             shared.publish(guarded);
-            (proposal, receipt, self.fetch(guarded))
+            (proposal, receipt, lag, self.fetch(guarded))
         });
+        let timing = RoundTiming { deciding: thought, committing: shared.clock.now() - began, lag };
         self.apply(update, follower);
         // The commit tests limits first, and whoever hears of a lost race looks up its node.
         let losses = receipt.verdicts.iter_mut().flat_map(|verdict| &mut verdict.losses);
@@ -98,6 +100,7 @@ impl Envoy {
             receipt: &receipt,
             incidents: std::mem::take(&mut self.incidents),
             busy: thought + (shared.clock.now() - began),
+            timing,
         });
         (proposal, receipt)
     }
