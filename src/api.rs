@@ -2,6 +2,8 @@
 //!
 //! CPU and GPU are in thousandths, memory in bytes, and lengths of time in seconds.
 
+mod access;
+
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
@@ -13,6 +15,7 @@ use ohm_schedulers::Reason;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+pub use self::access::*;
 use crate::protocol::Stream;
 
 pub const IDEMPOTENCY_KEY: &str = "idempotency-key";

@@ -12,6 +12,7 @@ mod kube;
 mod protocol;
 mod server;
 mod store;
+mod tls;
 mod yarn;
 
 #[global_allocator]

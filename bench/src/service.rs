@@ -31,6 +31,7 @@ pub struct Settings {
     pub tasks: u32,
     pub connections: u32,
     pub probes: u32,
+    pub tls: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -42,6 +43,7 @@ pub struct Measured {
     pub nodes: u32,
     pub jobs: u32,
     pub connections: u32,
+    pub tls: bool,
     /// From sending a job to an idle server to reading that its placement is on disk.
     pub latency_p50_ms: Option<f64>,
     pub latency_p99_ms: Option<f64>,
@@ -53,13 +55,14 @@ pub struct Measured {
 impl Measured {
     fn facts(&self) -> Vec<(&'static str, String)> {
         let Self { placements_per_s, placements, seconds, nodes, jobs, connections, .. } = self;
+        let kind = if self.tls { "TLS connections" } else { "connections" };
         let latency = self
             .latency_p50_ms
             .zip(self.latency_p99_ms)
             .map(|(p50, p99)| format!("p50 {p50:.2} ms, p99 {p99:.2} ms"));
         let facts = [
             ("Durable placements", Some(format!("{placements_per_s}/s: {placements} in {seconds:.3} s"))),
-            ("Work", Some(format!("{jobs} jobs over {connections} connections, on {nodes} simulated nodes"))),
+            ("Work", Some(format!("{jobs} jobs over {connections} {kind}, on {nodes} simulated nodes"))),
             ("Idle submit to placement", latency),
             ("Server's peak memory", Some(format!("{} MiB", self.server_peak_memory_mib))),
         ];
@@ -97,7 +100,7 @@ impl fmt::Display for Measured {
 }
 
 pub async fn run(settings: &Settings) -> Result<Measured> {
-    let Settings { nodes, jobs, tasks, connections, probes, .. } = *settings;
+    let Settings { nodes, jobs, tasks, connections, probes, tls, .. } = *settings;
     let placements = u64::from(jobs) * u64::from(tasks);
     let needed = (placements + u64::from(probes)).div_ceil(TASKS_PER_NODE);
     require!(needed <= nodes.into(), "--nodes", "this work needs {needed} nodes, since no task ends");
@@ -106,18 +109,23 @@ pub async fn run(settings: &Settings) -> Result<Measured> {
         .prefix("ohm-bench-")
         .tempdir_in(&settings.dir)
         .context("cannot make the server's directory")?;
-    let server = start(settings, dir.path(), &["serve", "--no-agent", "--listen", "127.0.0.1:0"]).await?;
+    let mut serve = vec!["serve", "--no-agent", "--listen", "127.0.0.1:0"];
+    if tls {
+        serve.extend(["--advertise", "127.0.0.1"]);
+    }
+    let server = start(settings, dir.path(), &serve).await?;
     let _agent = start(
         settings,
         dir.path(),
         &["agent", "--simulate", &nodes.to_string(), "--cpu", "4", "--memory", "32Gi"],
     )
     .await?;
-    let access: Access = serde_json::from_slice(&std::fs::read(dir.path().join("access.json"))?)?;
-    let api = Api {
-        http: reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(TIMEOUT).build()?,
-        access,
-    };
+    let read = |name| anyhow::Ok(serde_json::from_slice::<Access>(&std::fs::read(dir.path().join(name))?)?);
+    // The agents' file has the address that other machines use.
+    let access = Access { token: read("access.json")?.token, ..read("join.json")? };
+    let pinned = access.certificate.as_ref().map(|pem| reqwest::Certificate::from_pem(pem.as_bytes()));
+    let http = reqwest::Client::builder().no_proxy().tls_certs_only(pinned.transpose()?);
+    let api = Api { http: http.timeout(TIMEOUT).build()?, access };
 
     let body = job(tasks);
     let submit_share = async |connection: u32| {
@@ -156,6 +164,7 @@ pub async fn run(settings: &Settings) -> Result<Measured> {
         nodes,
         jobs,
         connections,
+        tls,
         latency_p50_ms: percentile(50),
         latency_p99_ms: percentile(99),
         server_peak_memory_mib,
@@ -206,6 +215,7 @@ fn peak_memory_mib(process: &Child) -> Result<u64> {
 struct Access {
     url: String,
     token: String,
+    certificate: Option<String>,
 }
 
 struct Api {

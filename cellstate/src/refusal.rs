@@ -43,6 +43,8 @@ pub enum Refusal {
     NodeClosed(NodeState),
     Unselected,
     Tainted,
+    /// Its agent cannot run tasks as the job's owner.
+    NoAccount,
     /// A backup may not share a host with its original.
     SameHost,
     Short {
@@ -80,6 +82,7 @@ impl Refusal {
             NodeClosed(_)
                 | Unselected
                 | Tainted
+                | NoAccount
                 | SameHost
                 | Short { .. }
                 | Crowded

@@ -202,11 +202,17 @@ fn describe(stage: &Stage, refusal: &Refusal) -> String {
     match refusal {
         Refusal::NodeClosed(state) => format!("state {state}"),
         Refusal::Unselected => {
-            let terms: Vec<_> =
-                shape.selector.iter().map(|(key, values)| format!("{key}={}", values.join("|"))).collect();
+            let terms: Vec<_> = shape
+                .wanted_labels()
+                .iter()
+                .map(|(key, values)| format!("{key}={}", values.join("|")))
+                .collect();
             format!("no match for selector {}", terms.join(","))
         }
         Refusal::Tainted => "a taint that it does not tolerate".into(),
+        Refusal::NoAccount => {
+            format!("no way to run as the Unix account {:?}", shape.account().map_or("", |name| name))
+        }
         Refusal::Overloaded => "too high a load".into(),
         Refusal::Crowded => format!("max_per_node ({}) reached", shape.max_per_node.unwrap_or(0)),
         Refusal::Held { job } => format!("room held for job {job}"),

@@ -12,6 +12,7 @@ mod next_tasks;
 mod register;
 mod server_link;
 mod simulation;
+mod socket;
 mod wire;
 
 use std::path::PathBuf;
@@ -20,8 +21,7 @@ use anyhow::{Context, Result};
 use ohm_cellstate::{Invalid, NodeSpec, check_name};
 use tokio::sync::oneshot;
 
-pub use self::hardware::NodeArgs;
-use self::hardware::host_name;
+pub use self::hardware::{NodeArgs, host_name};
 use self::keeper_link::KeeperLink;
 use self::server_link::ServerLink;
 pub use self::server_link::ServerSource;

@@ -3,24 +3,18 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
-use futures_util::{SinkExt, StreamExt};
+use anyhow::{Context, Result, bail};
 use ohm_cellstate::{NodeSpec, Terms, Time};
-use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
-use tokio_tungstenite::tungstenite::client::IntoClientRequest;
-use tokio_tungstenite::tungstenite::http::header::AUTHORIZATION;
-use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
-use tokio_tungstenite::tungstenite::{self, Message};
-use tokio_tungstenite::{MaybeTlsStream, WebSocketStream, connect_async_with_config};
 
 use super::gauge::Gauge;
 use super::logs;
+use super::socket::{Socket, TurnedAway};
 use super::wire::{ToKeeper, boot_clock};
-use crate::home::Access;
-use crate::protocol::{self, CellId, Hello, Inventory, MAX_MESSAGE_BYTES, ToAgent, ToServer};
+use crate::home::{Access, Endpoint};
+use crate::protocol::{CellId, Hello, Inventory, ToAgent, ToServer};
 
 const FIRST_RETRY: Duration = Duration::from_millis(25);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
@@ -40,12 +34,26 @@ pub enum ServerSource {
     Known(Access),
     /// Read again for each connection, since a restarted server may listen elsewhere.
     JoinFile(PathBuf),
+    /// The server that this agent is part of. The file has the address for other machines, so only its token is used.
+    Own {
+        local: Endpoint,
+        join_file: PathBuf,
+    },
 }
 
-/// The server will never take this agent, so trying again is pointless.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct TurnedAway(String);
+impl ServerSource {
+    fn access(&self) -> Result<Access> {
+        let read = |path: &PathBuf| {
+            Access::read(path)?
+                .with_context(|| format!("{} does not exist; `ohm serve` writes it", path.display()))
+        };
+        match self {
+            Self::Known(access) => Ok(access.clone()),
+            Self::JoinFile(path) => read(path),
+            Self::Own { local, join_file } => Ok(local.with(read(join_file)?.token)),
+        }
+    }
+}
 
 pub struct ServerLink<R> {
     server: ServerSource,
@@ -135,12 +143,7 @@ impl<R: Runner> ServerLink<R> {
     }
 
     async fn say_hello(&mut self) -> Result<(Socket, Terms, Time)> {
-        let access = match &self.server {
-            ServerSource::Known(access) => access.clone(),
-            ServerSource::JoinFile(path) => Access::read(path)?
-                .with_context(|| format!("{} does not exist; `ohm serve` writes it", path.display()))?,
-        };
-        let mut socket = Socket::connect(&access).await?;
+        let mut socket = Socket::connect(&self.server.access()?).await?;
         let Some(ToAgent::Greeting { cell, terms }) = socket.receive().await?.pop() else {
             bail!("the server did not greet")
         };
@@ -159,54 +162,6 @@ impl<R: Runner> ServerLink<R> {
         self.retry_in = FIRST_RETRY;
         if let Some(joined) = self.joined.take() {
             _ = joined.send(());
-        }
-    }
-}
-
-struct Socket(WebSocketStream<MaybeTlsStream<TcpStream>>);
-
-impl Socket {
-    async fn connect(access: &Access) -> Result<Self> {
-        let address = access
-            .url
-            .strip_prefix("http://")
-            .ok_or_else(|| TurnedAway(format!("{} is not an http:// address", access.url)))?;
-        let mut request =
-            format!("ws://{}{}", address.trim_end_matches('/'), protocol::PATH).into_client_request()?;
-        request.headers_mut().insert(AUTHORIZATION, format!("Bearer {}", access.token).parse()?);
-        let config = WebSocketConfig::default()
-            .max_message_size(Some(MAX_MESSAGE_BYTES))
-            .max_frame_size(None)
-            .read_buffer_size(16 << 10);
-        match connect_async_with_config(request, Some(config), true).await {
-            Ok((socket, _)) => Ok(Self(socket)),
-            Err(tungstenite::Error::Http(response)) if response.status() == 401 => {
-                bail!(TurnedAway(format!(
-                    "{} refused the token; an agent needs the one in the server's join.json",
-                    access.url
-                )))
-            }
-            Err(tungstenite::Error::Http(response)) if response.status() == 404 => {
-                bail!(TurnedAway(format!(
-                    "{} does not speak this agent's protocol; run the same version of ohm on both",
-                    access.url
-                )))
-            }
-            Err(error) => Err(anyhow!("cannot reach {}: {error}", access.url)),
-        }
-    }
-
-    async fn send(&mut self, items: &[ToServer]) -> Result<()> {
-        Ok(self.0.send(Message::binary(protocol::encode_all(items))).await?)
-    }
-
-    async fn receive(&mut self) -> Result<Vec<ToAgent>> {
-        loop {
-            match self.0.next().await.transpose().map_err(|error| anyhow!("{error}"))? {
-                Some(Message::Binary(message)) => return Ok(protocol::decode(&message)?),
-                None | Some(Message::Close(_)) => bail!("the server closed the link"),
-                Some(_) => {}
-            }
         }
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow};
 use ohm_cellstate::{Invalid, JobRequest, Span};
 use parking_lot::Mutex;
 use reqwest::header::HeaderValue;
-use reqwest::{Method, RequestBuilder, Response, Url};
+use reqwest::{Method, RequestBuilder, Response};
 use serde::de::DeserializeOwned;
 
 use super::output::note;
@@ -45,7 +45,7 @@ impl Client {
         let home = Home::from_environment()?;
         let missing = || {
             format!(
-                "no server has been set up: there is no {}; start one with `ohm serve`",
+                "no server has been set up: there is no {}; start one with `ohm serve`, or use `ohm login`",
                 home.access_file().display()
             )
         };
@@ -54,24 +54,35 @@ impl Client {
 
     pub fn new(access: Access, home: Option<Home>) -> Result<Self> {
         // A proxy from the environment would be sent the token.
-        let http = reqwest::Client::builder().no_proxy().tls_certs_only([]);
+        let http = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+        let http = match access.tls()? {
+            Some(tls) => http.tls_backend_preconfigured(tls),
+            // Reading the system's certificates would take longer than the call.
+            None => http.tls_certs_only([]),
+        };
         let http = http.connect_timeout(Duration::from_secs(10)).build()?;
         Ok(Self { http, access: access.into(), home, away_since: Mutex::default() })
     }
 
+    #[allow(dead_code)]
+    pub fn url(&self) -> String {
+        self.access.lock().url.clone()
+    }
+
     /// Each part of the path is escaped, so a name cannot reach another route.
     pub fn request(&self, method: Method, path: &[&str]) -> Result<RequestBuilder> {
-        let Access { url, token } = self.access.lock().clone();
-        let not_a_server = || {
-            Invalid::new(format_args!("server {url:?}"), "is not an address such as http://127.0.0.1:7460")
-        };
-        let mut address =
-            Url::parse(&url).ok().filter(|address| address.scheme() == "http").ok_or_else(not_a_server)?;
+        let access = self.access.lock();
+        let mut address = access.address()?;
         if let Some(part) = path.iter().find(|part| part.chars().all(|c| c == '.')) {
             return Err(Invalid::new(format_args!("{part:?}"), "is not an id or a name").into());
         }
-        address.path_segments_mut().map_err(|()| not_a_server())?.pop_if_empty().push("v1").extend(path);
-        Ok(self.http.request(method, address).bearer_auth(token))
+        address
+            .path_segments_mut()
+            .expect("an HTTP address has a path")
+            .pop_if_empty()
+            .push("v1")
+            .extend(path);
+        Ok(self.http.request(method, address).bearer_auth(&access.token))
     }
 
     pub async fn send(&self, request: RequestBuilder) -> Result<Response> {

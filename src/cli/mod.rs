@@ -1,5 +1,6 @@
 //! The command line: what each command takes, and how its result becomes an exit status.
 
+mod access;
 mod bench;
 mod check;
 mod client;
@@ -130,6 +131,15 @@ enum Command {
     Reload,
     /// Run a node
     Agent(serve::AgentArgs),
+    /// Create, list and revoke tokens for users, agents and schedulers
+    #[command(subcommand)]
+    Token(access::TokenCommand),
+    /// Store a server's address, certificate and token, for all later commands
+    Login(access::LoginArgs),
+    /// Show whose token is in use, its role and its groups
+    Whoami,
+    /// Show who changed what, the newest last
+    Audit(crate::api::AuditQuery),
     /// Validate a configuration, a job file or a scenario
     Check { file: PathBuf },
     /// Convert another scheduler's configuration
@@ -266,6 +276,10 @@ async fn execute(command: Command, output: Output) -> Result<ExitCode> {
         Command::Serve(args) => serve::serve(args, output).await,
         Command::Reload => lists::reload(&client()?, output).await,
         Command::Agent(args) => serve::agent(args, output).await,
+        Command::Token(command) => access::token(&client()?, command, output).await,
+        Command::Login(args) => access::login(args, output).await,
+        Command::Whoami => access::whoami(&client()?, output).await,
+        Command::Audit(query) => access::audit(&client()?, query, output).await,
         Command::Check { file } => check::check(&file, output),
         Command::Import(ImportCommand::Yarn { file }) => check::import_yarn(&file, output),
         Command::Export { since } => export::export(&client()?, since, output).await,

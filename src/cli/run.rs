@@ -1,7 +1,6 @@
 //! `ohm run`: submit, show output and progress, wait, and pass Ctrl-C on.
 
 use std::io::IsTerminal;
-use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -22,11 +21,11 @@ use super::logs::{Printer, Style};
 use super::output::{Output, counted, note};
 use super::progress::{self, Progress};
 use super::serve::{Interrupts, start_agent};
-use crate::agent::Mode;
+use crate::agent::{Mode, ServerSource};
 use crate::api::{AttemptView, JobView, LogQuery, SchedulerView};
 use crate::config::Config;
 use crate::home::Home;
-use crate::server::{Purpose, Server, ServerOptions};
+use crate::server::{Network, Purpose, Server, ServerOptions};
 
 /// Each takes a connection. The output of later jobs is shown as earlier ones finish.
 const JOBS_FOLLOWED_AT_ONCE: usize = 200;
@@ -79,13 +78,13 @@ pub async fn run(args: RunArgs, output: Output) -> Result<ExitCode> {
     config.terms.lease = MAX_SPAN;
     let dir =
         tempfile::Builder::new().prefix("ohm-").tempdir().context("cannot make a temporary directory")?;
-    let (home, listen) = (Home::at(dir.path()), SocketAddr::from((Ipv4Addr::LOCALHOST, 0)));
+    let (home, network) = (Home::at(dir.path()), Network::loopback());
     let server =
-        Server::start(ServerOptions { home: home.clone(), config, listen, purpose: Purpose::Embedded })
+        Server::start(ServerOptions { home: home.clone(), config, network, purpose: Purpose::Embedded })
             .await?;
     let (client_access, agent_access) = (server.client_access(), server.agent_access());
     let run = async {
-        let _agent = start_agent(home, agent_access, Mode::Embedded).await?;
+        let _agent = start_agent(home, ServerSource::Known(agent_access), Mode::Embedded).await?;
         Run { client: Client::new(client_access, None)?, args, output, is_embedded: true }
             .run(requests, &mut interrupts)
             .await

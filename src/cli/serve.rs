@@ -15,9 +15,9 @@ use tokio_util::task::AbortOnDropHandle;
 use super::output::Output;
 use crate::agent::{self, AgentOptions, Mode, NodeArgs, ServerSource};
 use crate::config::Config;
-use crate::home::{self, Access, Home, SERVER_VARIABLE, TOKEN_VARIABLE};
+use crate::home::{self, Access, Home};
 use crate::kube::{self, Connection, Desk};
-use crate::server::{Purpose, Server, ServerOptions};
+use crate::server::{Network, Purpose, Server, ServerOptions};
 
 /// How long the server waits for its own agent before it reports ready without it.
 const OWN_AGENT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
@@ -29,9 +29,8 @@ pub struct ServeArgs {
     /// Queues, schedulers and other settings: TOML, YAML or JSON
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// A loopback address; port 0 picks a free one
-    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:7460")]
-    listen: SocketAddr,
+    #[command(flatten)]
+    network: Network,
     /// Run no tasks on this machine
     #[arg(long)]
     no_agent: bool,
@@ -48,7 +47,7 @@ pub struct ServeArgs {
 
 #[derive(clap::Args)]
 pub struct AgentArgs {
-    /// A copy of the server's join.json [default: the one in OHM_DIR]
+    /// A copy of the server's join.json, or a file from `ohm token create --role agent` [default: the one in OHM_DIR]
     #[arg(long, value_name = "FILE")]
     join_file: Option<PathBuf>,
     /// Join this many nodes, NAME-0 and on, whose tasks start no process and last their `estimate`
@@ -60,12 +59,6 @@ pub struct AgentArgs {
 
 pub async fn serve(args: ServeArgs, output: Output) -> Result<()> {
     let (home, config) = (Home::from_environment()?, Config::load(args.config.as_deref())?);
-    if !args.listen.ip().is_loopback() {
-        bail!(Invalid::new(
-            format_args!("--listen {}", args.listen),
-            "the server has no TLS, so it listens only on loopback; for health and metrics, see --probes"
-        ));
-    }
     let mut interrupts = Interrupts::listen()?;
     let cluster = match args.kubernetes {
         true => Some((Connection::open(args.kubeconfig.as_deref()).await?, Arc::<Desk>::default())),
@@ -74,7 +67,7 @@ pub async fn serve(args: ServeArgs, output: Output) -> Result<()> {
     let purpose = cluster.as_ref().map_or(Purpose::Lasting, |(_, desk)| Purpose::Kubernetes(desk.clone()));
     let settings = config.kubernetes.clone();
     let server =
-        Server::start(ServerOptions { home: home.clone(), config, listen: args.listen, purpose }).await?;
+        Server::start(ServerOptions { home: home.clone(), config, network: args.network, purpose }).await?;
     let (client_access, agent_access, host) = (server.client_access(), server.agent_access(), server.host());
     let probes = match args.probes {
         Some(address) => Some(server.open_probes(address).await),
@@ -86,6 +79,10 @@ pub async fn serve(args: ServeArgs, output: Output) -> Result<()> {
             addresses["probes"] = format!("http://{address}").into();
         }
         client_access.write(&home.access_file())?;
+        if agent_access.certificate.is_some() {
+            addresses["tls"] = agent_access.url.clone().into();
+            tracing::info!("other machines reach it at {}", agent_access.url);
+        }
         tracing::info!("serving on {}; clients read {}", client_access.url, home.access_file().display());
         output.print(&addresses, |_| String::new())
     };
@@ -96,10 +93,11 @@ pub async fn serve(args: ServeArgs, output: Output) -> Result<()> {
             return kube::schedule(connection, settings, host, desk, interrupts.next()).await;
         }
         agent_access.write(&home.join_file())?;
+        let own_server = ServerSource::Own { local: client_access.endpoint(), join_file: home.join_file() };
         let _agent = match args.no_agent {
             true => None,
             false => Some(
-                start_agent(home.clone(), agent_access, Mode::Lasting)
+                start_agent(home.clone(), own_server, Mode::Lasting)
                     .await
                     .context("cannot run tasks on this machine (see --no-agent)")?,
             ),
@@ -116,9 +114,13 @@ pub async fn serve(args: ServeArgs, output: Output) -> Result<()> {
 }
 
 /// The agent for the machine that a server runs on. It has joined when this returns, and ends when the handle is dropped.
-pub async fn start_agent(home: Home, server: Access, mode: Mode) -> Result<AbortOnDropHandle<Result<()>>> {
+pub async fn start_agent(
+    home: Home,
+    server: ServerSource,
+    mode: Mode,
+) -> Result<AbortOnDropHandle<Result<()>>> {
     let (joined, has_joined) = oneshot::channel();
-    let options = AgentOptions { home, server: ServerSource::Known(server), node: NodeArgs::default(), mode };
+    let options = AgentOptions { home, server, node: NodeArgs::default(), mode };
     let agent = AbortOnDropHandle::new(tokio::spawn(agent::run(options, joined)));
     match tokio::time::timeout(OWN_AGENT_TIMEOUT, has_joined).await {
         Ok(Err(_)) => agent.await?.and_then(|()| bail!("the agent was dismissed")),
@@ -130,15 +132,16 @@ pub async fn start_agent(home: Home, server: Access, mode: Mode) -> Result<Abort
 
 pub async fn agent(args: AgentArgs, output: Output) -> Result<()> {
     let home = Home::from_environment()?;
-    let server = match (args.join_file, std::env::var(SERVER_VARIABLE), std::env::var(TOKEN_VARIABLE)) {
-        (Some(file), ..) if Access::read(&file)?.is_none() => {
-            bail!(Invalid::new(file.display(), "there is no such file"))
+    let server = match args.join_file {
+        Some(file) => {
+            let missing = || Invalid::new(file.display(), "there is no such file");
+            Access::read(&file)?.ok_or_else(missing)?.tls().with_context(|| file.display().to_string())?;
+            ServerSource::JoinFile(file)
         }
-        (Some(file), ..) => ServerSource::JoinFile(file),
-        (None, Ok(url), Ok(token)) if !home.join_file().exists() => {
-            ServerSource::Known(Access { url, token })
-        }
-        (None, ..) => ServerSource::JoinFile(home.join_file()),
+        None => match Access::from_environment()? {
+            Some(access) if !home.join_file().exists() => ServerSource::Known(access),
+            _ => ServerSource::JoinFile(home.join_file()),
+        },
     };
     let mut interrupts = Interrupts::listen()?;
     let (joined, has_joined) = oneshot::channel();

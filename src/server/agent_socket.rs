@@ -13,6 +13,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
 use super::App;
+use super::access::Key;
 use super::links::{self, Link, Outgoing};
 use crate::protocol::{self, FULL_MESSAGE_BYTES, LogReply, ToAgent, ToServer};
 
@@ -20,12 +21,12 @@ const HELLO_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(60);
 
 type LogWaiters = Mutex<FxHashMap<u64, oneshot::Sender<LogReply>>>;
 
-pub async fn serve(app: Arc<App>, socket: WebSocket) {
+pub async fn serve(app: Arc<App>, key: Arc<Key>, socket: WebSocket) {
     let (mut sink, mut stream) = socket.split();
     let greeting = protocol::encode_all([ToAgent::Greeting { cell: app.cell_id, terms: app.config.terms }]);
     _ = sink.send(Message::binary(greeting)).await;
     let Ok(Ok(mut items)) = timeout(HELLO_TIMEOUT, receive(&mut stream)).await else { return };
-    let Some(ToServer::Hello(hello)) = items.pop() else { return };
+    let (Some(ToServer::Hello(hello)), Ok(())) = (items.pop(), key.check()) else { return };
 
     let name = hello.nodes.first().map(|node| node.name.clone()).unwrap_or_default();
     let (link, outbox) = Link::new(hello.process);
@@ -43,6 +44,7 @@ pub async fn serve(app: Arc<App>, socket: WebSocket) {
     let ended = tokio::select! {
         ended = listen(&app, &link, &mut stream, &log_waiters, &mut last_contact) => ended,
         ended = speak(&mut sink, outbox, &log_waiters) => ended,
+        lapsed = key.lapse() => Err(lapsed.into()),
         () = app.stopping.cancelled() => return,
     };
     if let Err(cause) = ended {

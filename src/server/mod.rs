@@ -1,5 +1,6 @@
 //! The server: a cell, its scheduler threads, the recorder that makes it durable, and the HTTP API.
 
+mod access;
 mod agent_socket;
 mod backups;
 mod conflicts;
@@ -7,7 +8,9 @@ mod forecasts;
 mod host;
 mod http;
 mod links;
+mod listener;
 mod metrics;
+mod network;
 mod orders;
 mod overview;
 mod recorder;
@@ -19,21 +22,22 @@ mod views;
 mod why;
 
 use std::net::SocketAddr;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use axum::serve::ListenerExt;
 use ohm_cellstate::{Cell, Name, State};
 use ohm_schedulers::pool::{Clock, SharedCell};
 use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
+use self::access::{Keyring, OwnTokens};
 pub use self::host::Host;
 use self::metrics::Metrics;
 pub use self::metrics::register;
+use self::network::Exposure;
+pub use self::network::Network;
 use self::recorder::{Journal, Recorder, RecorderHandle};
 use self::schedulers::Schedulers;
 pub use self::views::queue_views;
@@ -49,7 +53,7 @@ const DRAIN_REQUESTS: Duration = Duration::from_secs(5);
 pub struct ServerOptions {
     pub home: Home,
     pub config: Config,
-    pub listen: SocketAddr,
+    pub network: Network,
     pub purpose: Purpose,
 }
 
@@ -72,8 +76,8 @@ struct App {
     clock: Clock,
     cell_id: CellId,
     owner: Name,
-    client_token: String,
-    agent_token: String,
+    keyring: Keyring,
+    own_tokens: OwnTokens,
     is_embedded: bool,
     /// In Kubernetes mode.
     desk: Option<Arc<Desk>>,
@@ -82,23 +86,25 @@ struct App {
 
 pub struct Server {
     app: Arc<App>,
-    url: String,
-    http: JoinHandle<std::io::Result<()>>,
+    http: JoinHandle<()>,
     recorder: JoinHandle<Result<()>>,
 }
 
 impl Server {
     /// Recovers the cell and starts to serve it. Nothing is scheduled or answered before recovery is complete.
     pub async fn start(options: ServerOptions) -> Result<Self> {
-        let ServerOptions { home, config, listen, purpose } = options;
+        let ServerOptions { home, config, network, purpose } = options;
         let (is_embedded, dir) = (matches!(purpose, Purpose::Embedded), home.server_dir());
         let ((store, state), desk) = match purpose {
             Purpose::Lasting => (Store::open(&dir, Durability::Synced)?, None),
             Purpose::Embedded => (Store::open(&dir, Durability::Scratch)?, None),
             Purpose::Kubernetes(desk) => ((Store::blank(&dir)?, State::default()), Some(desk)),
         };
-        let listener = bind(listen).await?;
-        let url = format!("http://{}", listener.local_addr()?);
+        let listener = bind(network.listen).await?;
+        let Exposure { tls, local, public } = network.expose(listener.local_addr()?, &home)?;
+        let owner = crate::account::name();
+        let keyring = Keyring::load(&store, &state, &owner)?;
+        let own_tokens = OwnTokens::open(&home, [local, public], &owner, &store, &keyring)?;
 
         let (clock, cell_id) = (Clock::start(state.time()), store.cell_id);
         let mut cell = Cell::open(state.clone(), clock.now());
@@ -118,24 +124,23 @@ impl Server {
             config,
             clock,
             cell_id,
-            owner: crate::account::name(),
-            client_token: kept_or_new_token(&home.access_file()),
-            agent_token: kept_or_new_token(&home.join_file()),
+            owner,
+            keyring,
+            own_tokens,
             is_embedded,
             desk,
             stopping: CancellationToken::new(),
         });
-        let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
-        let serve = axum::serve(listener, http::router(app.clone()))
-            .with_graceful_shutdown(app.stopping.clone().cancelled_owned());
-        Ok(Self { app, url, http: tokio::spawn(serve.into_future()), recorder })
+        let serve = listener::serve(listener, tls, http::router(app.clone()), app.stopping.clone());
+        Ok(Self { app, http: tokio::spawn(serve), recorder })
     }
 
     /// Answers for health and metrics, which need no token, on a second address too. Returns the one that it got.
     pub async fn open_probes(&self, address: SocketAddr) -> Result<SocketAddr> {
         let listener = bind(address).await?;
         let address = listener.local_addr()?;
-        tokio::spawn(axum::serve(listener, http::probes().with_state(self.app.clone())).into_future());
+        let probes = axum::Router::from(http::probes()).with_state(self.app.clone());
+        tokio::spawn(axum::serve(listener, probes).into_future());
         Ok(address)
     }
 
@@ -144,11 +149,11 @@ impl Server {
     }
 
     pub fn client_access(&self) -> Access {
-        Access { url: self.url.clone(), token: self.app.client_token.clone() }
+        self.app.own_tokens.client.access()
     }
 
     pub fn agent_access(&self) -> Access {
-        Access { url: self.url.clone(), token: self.app.agent_token.clone() }
+        self.app.own_tokens.agent.access()
     }
 
     /// Serves until `stop` is ready, or until a write fails. Running tasks are left to their agents either way.
@@ -170,10 +175,4 @@ impl Server {
 
 async fn bind(address: SocketAddr) -> Result<TcpListener> {
     TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
-}
-
-/// Tokens outlast a restart, so that clients and agents carry on. Deleting the file replaces its token.
-fn kept_or_new_token(file: &Path) -> String {
-    let kept = Access::read(file).ok().flatten().map(|access| access.token).filter(|token| token.len() >= 32);
-    kept.unwrap_or_else(|| format!("ohm_{:032x}{:032x}", rand::random::<u128>(), rand::random::<u128>()))
 }

@@ -2,8 +2,10 @@
 //!
 //! Writes gather in one open transaction until [`Store::commit`], which is the only point where anything is synced.
 
+mod audit;
 mod backups;
 mod history;
+mod tokens;
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -13,13 +15,15 @@ use anyhow::{Context, Result, bail, ensure};
 use ohm_cellstate::{Batch, Snapshot, Span, State};
 use rusqlite::{Connection, Params, params};
 
+pub use self::audit::Author;
 pub use self::backups::Backup;
 pub use self::history::{AttemptCursor, FinishedJob, JobFilter, PastAttempt};
+pub use self::tokens::{Digest, Token};
 use crate::home;
 use crate::protocol::{self, CellId};
 
 /// Raised whenever the tables, or the encoding of anything in them, change.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 /// The log is folded into a snapshot once it is this long and longer than the last snapshot, so that
 /// folding costs a constant per change and a restart replays no more than the state is large.
 const SHORTEST_FOLDED_LOG: usize = 16 << 20;
@@ -67,7 +71,7 @@ impl Store {
             .with_context(|| format!("another server is already running on {}", dir.display()))
     }
 
-    /// For a cell that is stored elsewhere. Nothing is written to it, and it leaves the directory alone, but a
+    /// For a cell that is stored elsewhere. Nothing of it lasts, and it leaves the directory alone, but a
     /// server that runs there would lose its clients.
     pub fn blank(dir: &Path) -> Result<Self> {
         if dir.join("lock").exists() {
@@ -84,9 +88,14 @@ impl Store {
 
     fn create_tables(connection: &Connection) -> Result<()> {
         let (id, schema) = (rand::random::<u64>() >> 1, include_str!("schema.sql"));
-        Ok(connection.execute_batch(&format!(
-            "BEGIN; {schema} INSERT INTO cell VALUES ({id}, 0); PRAGMA user_version = {FORMAT}; COMMIT;"
-        ))?)
+        Self::add_access_tables(connection, &format!("{schema} INSERT INTO cell VALUES ({id}, 0);"))
+    }
+
+    /// They are all that format 1 lacks. What comes `first` is in the same transaction.
+    fn add_access_tables(connection: &Connection, first: &str) -> Result<()> {
+        let tables = include_str!("access.sql");
+        Ok(connection
+            .execute_batch(&format!("BEGIN; {first} {tables} PRAGMA user_version = {FORMAT}; COMMIT;"))?)
     }
 
     fn over(connection: Connection, lock: Option<File>) -> Result<Self> {
@@ -129,6 +138,8 @@ impl Store {
         if format == 0 {
             ensure!(!marker.exists(), "it is damaged: it has no tables");
             Self::create_tables(&connection)?;
+        } else if format == 1 {
+            Self::add_access_tables(&connection, "")?;
         }
         if !marker.exists() && durability == Durability::Synced {
             home::replace_file(marker, b"")?;

@@ -94,7 +94,6 @@ fn every_route_but_health_and_metrics_needs_the_right_token() {
     );
     let mode = |name| c.path(name).metadata().unwrap().permissions().mode() & 0o777;
     assert_eq!(["state/access.json", "state/join.json", "state/server"].map(mode), [0o600, 0o600, 0o700]);
-    c.fails("serve --listen 0.0.0.0:0", 2, "only on loopback");
 }
 
 #[test]

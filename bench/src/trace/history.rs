@@ -98,7 +98,7 @@ fn stage_keys(stage: &Stage, queue: &Queue) -> JobRequest {
     let (shape, rules) = (&stage.spec.shape, &stage.spec.rules);
     let named = shape.demand.named().iter().filter(|(name, _)| **name != *Resource::PORTS);
     let one_of = |values: &[Name]| OneOf(values.iter().map(|value| Text(value.to_string())).collect());
-    let selector = shape.selector.iter().map(|(key, values)| (key.to_string(), one_of(values)));
+    let selector = shape.wanted_labels().iter().map(|(key, values)| (key.to_string(), one_of(values)));
     JobRequest {
         name: Some(Text(stage.spec.name.to_string())),
         cpu: Some(shape.demand.cpu),

@@ -217,7 +217,11 @@ impl Cell {
         let is_usable = |node: &NodeId| {
             !matches!(
                 room.fits(stage.shape, *node),
-                Err(Refusal::NodeClosed(_) | Refusal::Unselected | Refusal::Tainted | Refusal::Rule(_))
+                Err(Refusal::NodeClosed(_)
+                    | Refusal::Unselected
+                    | Refusal::Tainted
+                    | Refusal::NoAccount
+                    | Refusal::Rule(_))
             )
         };
         let nodes: Vec<_> = nodes.iter().copied().filter(is_usable).collect();

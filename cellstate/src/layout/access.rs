@@ -49,7 +49,7 @@ impl Layout {
         Ok(())
     }
 
-    fn groups(&self, user: &Name) -> &[Name] {
+    pub fn groups(&self, user: &Name) -> &[Name] {
         self.access.users.get(user).map_or(&[], |user| &user.groups)
     }
 
@@ -82,6 +82,11 @@ impl Layout {
             return Ok(());
         }
         Err(format!("user {user:?} is on no `submit` or `admin` list of queue {:?}", self.queue(leaf).name))
+    }
+
+    /// Whether the user is on the `admin` list of the queue, or of one above it.
+    pub fn is_admin(&self, user: &Name, leaf: QueueId) -> bool {
+        self.ancestry(leaf).flat_map(|(_, queue)| &queue.admin).any(|entry| self.includes(entry, user))
     }
 
     /// The limits on running jobs that bear on a user's in a leaf.

@@ -174,6 +174,7 @@ impl Room {
         match (shape.selects(spec), shape.tolerates(spec)) {
             (false, _) => Err(Refusal::Unselected),
             (_, false) => Err(Refusal::Tainted),
+            _ if !shape.has_account_on(spec) => Err(Refusal::NoAccount),
             _ => self.rule().map_or(Ok(()), |rule| rule.eligible(id, node).map_err(Refusal::Rule)),
         }
     }

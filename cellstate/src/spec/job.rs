@@ -82,7 +82,7 @@ impl StageSpec {
 pub struct Shape {
     /// `gpu` is a fraction of one device, or a whole number of them.
     pub demand: Amounts,
-    /// Each key must have one of its values among the node's labels.
+    /// Each key must have one of its values among the node's labels, but for that of [`Shape::account`].
     pub selector: Vec<(Name, Vec<Name>)>,
     pub tolerate: Vec<Name>,
     pub max_per_node: Option<u32>,
@@ -93,6 +93,9 @@ pub struct Shape {
 }
 
 impl Shape {
+    /// No job can write this key itself, and no label can have it.
+    const ACCOUNT: &str = "@account";
+
     pub fn validate(&self) -> Result<(), Invalid> {
         let gpu = self.demand.gpu;
         let is_whole = gpu.0 % Milli::ONE.0 == 0;
@@ -104,8 +107,28 @@ impl Shape {
         check_amounts(&self.demand)
     }
 
+    /// The Unix account that its tasks run as, unless that is their agent's.
+    pub fn account(&self) -> Option<&Name> {
+        self.selector.last().filter(|(key, _)| **key == *Self::ACCOUNT).and_then(|(_, names)| names.first())
+    }
+
+    pub fn set_account(&mut self, account: Name) {
+        self.selector.truncate(self.wanted_labels().len());
+        self.selector.push((Self::ACCOUNT.into(), vec![account]));
+    }
+
+    /// The selector as the job gave it.
+    pub fn wanted_labels(&self) -> &[(Name, Vec<Name>)] {
+        &self.selector[..self.selector.len() - usize::from(self.account().is_some())]
+    }
+
     pub fn selects(&self, node: &NodeSpec) -> bool {
-        self.selector.iter().all(|(key, values)| node.label(key).is_some_and(|value| values.contains(value)))
+        let mut wanted = self.wanted_labels().iter();
+        wanted.all(|(key, values)| node.label(key).is_some_and(|value| values.contains(value)))
+    }
+
+    pub fn has_account_on(&self, node: &NodeSpec) -> bool {
+        self.account().zip(node.accounts.as_ref()).is_none_or(|(account, usable)| usable.contains(account))
     }
 
     pub fn tolerates(&self, node: &NodeSpec) -> bool {

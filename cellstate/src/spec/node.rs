@@ -1,7 +1,8 @@
 //! The description of a node.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +26,9 @@ pub struct NodeSpec {
     pub speeds: Speeds,
     /// Tells an agent that has returned from another agent with the same name.
     pub identity: u64,
+    /// The Unix accounts that its agent can switch to; `None` stands for all. The agent tells them anew when it joins.
+    #[serde(skip)]
+    pub accounts: Option<Arc<BTreeSet<Name>>>,
     /// For the driver's [`SpanRule`](crate::SpanRule).
     #[serde(skip)]
     pub rule_tag: Option<RuleTag>,
@@ -76,6 +80,7 @@ impl NodeSpec {
             taints: Vec::new(),
             speeds: Speeds::default(),
             identity: 0,
+            accounts: None,
             rule_tag: None,
         }
     }

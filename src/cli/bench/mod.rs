@@ -89,6 +89,9 @@ pub enum BenchCommand {
         /// One-task jobs that are then submitted one at a time, for the latency
         #[arg(long, default_value_t = 100)]
         probes: u32,
+        /// Clients and nodes speak TLS, as they would from other machines
+        #[arg(long)]
+        tls: bool,
         /// Where the server keeps its state meanwhile; the figures are those of this disk
         #[arg(long, default_value = ".")]
         dir: PathBuf,
@@ -171,11 +174,19 @@ pub async fn run(command: BenchCommand, output: Output) -> Result<()> {
             page.write(|| findings.report())?;
             output.print(&findings.document(), |_| with_notes(findings.tables(), findings.notes()))
         }
-        BenchCommand::Service { nodes, jobs, tasks, connections, probes, dir, report } => {
+        BenchCommand::Service { nodes, jobs, tasks, connections, probes, tls, dir, report } => {
             let (program, page) = (std::env::current_exe()?, Page::create(report, &[])?);
-            let measured =
-                service::run(&service::Settings { program, dir, nodes, jobs, tasks, connections, probes })
-                    .await?;
+            let measured = service::run(&service::Settings {
+                program,
+                dir,
+                nodes,
+                jobs,
+                tasks,
+                connections,
+                probes,
+                tls,
+            })
+            .await?;
             page.write(|| measured.report())?;
             output.print(&measured, ToString::to_string)
         }

@@ -9,8 +9,9 @@ use serde::Deserialize;
 
 use super::Shared;
 use super::problem::{InPath, InQuery};
-use crate::api::{ConflictView, NodeAction, NodeView, Problem, QueueView, SchedulerView};
+use crate::api::{Action, ConflictView, NodeAction, NodeView, Problem, QueueView, SchedulerView};
 use crate::protocol::ToAgent;
+use crate::server::access::Caller;
 use crate::server::links::Link;
 use crate::server::recorder::{Durable, Editor};
 use crate::server::views::node_view;
@@ -33,11 +34,12 @@ pub struct ActionQuery {
 
 pub async fn act_on_node(
     State(app): Shared,
+    caller: Caller,
     InPath((name, action)): InPath<(String, NodeAction)>,
     InQuery(ActionQuery { force }): InQuery<ActionQuery>,
 ) -> Result<Json<NodeView>, Problem> {
     let edit = move |editor: &mut Editor<'_>| {
-        Ok(editor.cell_and_links(|cell, links| {
+        let acted = editor.cell_and_links(|cell, links| {
             let (node, mut dismissed) = (cell.node_id(&name)?, None);
             match action {
                 NodeAction::Cordon => cell.cordon(node),
@@ -57,7 +59,15 @@ pub async fn act_on_node(
                 }
             }
             Ok((node, dismissed))
-        })?)
+        })?;
+        let recorded = match action {
+            NodeAction::Cordon => Action::Cordon,
+            NodeAction::Drain => Action::Drain,
+            NodeAction::Resume => Action::Resume,
+            NodeAction::Remove => Action::Remove,
+        };
+        caller.record(editor, recorded, &format!("node {name}{}", if force { ", by force" } else { "" }));
+        Ok(acted)
     };
     let answer = |(node, dismissed): (NodeId, Option<Arc<Link>>), durable: &mut Durable<'_>| {
         if let Some(link) = dismissed {

@@ -13,8 +13,9 @@ use tokio::time::Instant;
 
 use super::problem::{Body, InPath, InQuery};
 use super::{Shared, pods};
-use crate::api::{JobView, Problem, Scale, Submitted, Until, Why};
+use crate::api::{Action, JobView, Problem, Scale, Submitted, Until, Why};
 use crate::kube::Whereabouts;
+use crate::server::access::Caller;
 use crate::server::recorder::{Durable, Editor};
 use crate::server::targets::{self, Found};
 use crate::server::{App, forecasts, views, why};
@@ -37,6 +38,7 @@ pub struct StatusQuery {
 /// With `wait`, it answers as soon as the target gets as far as `until`, or when the time is up.
 pub async fn status(
     State(app): Shared,
+    caller: Caller,
     InPath(mut target): InPath<String>,
     InQuery(query): InQuery<StatusQuery>,
 ) -> Result<Json<JobView>, Problem> {
@@ -49,16 +51,15 @@ pub async fn status(
     }
     let mut deadline = Instant::now() + query.wait.unwrap_or_default().min(LONGEST_WAIT).into();
     loop {
-        let (owner, may_wait) =
-            (app.owner.clone(), Instant::now() < deadline && !app.stopping.is_cancelled());
+        let (caller, may_wait) = (caller.clone(), Instant::now() < deadline && !app.stopping.is_cancelled());
         let look = move |durable: &mut Durable<'_>| {
-            let found = targets::find(&target, &owner, durable.state, durable.store)?;
+            let found = targets::find(&target, &caller.name, durable.state, durable.store)?;
             let (state, tasks) = views::progress(durable.state, &found);
             let has_losers = state.is_final() && found.target.is_whole_job() && found.finished.is_none();
             let is_there =
                 state.is_final() && !has_losers || query.until == Until::Placed && tasks.pending == 0;
             Ok(match !may_wait || is_there {
-                true => Ok(views::job_view(durable, &found)?.shown(durable.store)),
+                true => Ok(shown_to(views::job_view(durable, &found)?, &found.job, &caller, durable)),
                 // By its id from now on, since `last` may come to mean another job.
                 false => Err((found.name(), has_losers, durable.watch(found.job.id))),
             })
@@ -76,6 +77,21 @@ pub async fn status(
     }
 }
 
+/// Commands may hold secrets, and the causes of failures may quote them.
+fn shown_to(mut view: JobView, job: &Job, caller: &Caller, durable: &Durable<'_>) -> JobView {
+    if !caller.may_read_details(durable.state, job) {
+        view.synopsis.clear();
+        view.stages.iter_mut().for_each(|stage| stage.command.clear());
+        view.attempts.iter_mut().for_each(|attempt| drop_cause(&mut attempt.detail));
+    }
+    view.shown(durable.store)
+}
+
+/// An exit is written as what happened, and after a colon, whatever the node said of it.
+fn drop_cause(exit: &mut String) {
+    exit.truncate(exit.find(':').unwrap_or(exit.len()));
+}
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ListQuery {
@@ -88,6 +104,7 @@ pub struct ListQuery {
 /// The newest first. `before` takes the last id of one page to give the next.
 pub async fn list(
     State(app): Shared,
+    caller: Caller,
     InQuery(query): InQuery<ListQuery>,
 ) -> Result<Json<Vec<JobView>>, Problem> {
     let ListQuery { state: wanted, queue, before, limit } = query;
@@ -107,22 +124,20 @@ pub async fn list(
         if jobs.len() > limit {
             jobs.select_nth_unstable_by_key(limit, |job| Reverse(job.id));
         }
-        let mut views: Vec<_> = jobs
-            .into_iter()
-            .take(limit)
-            .map(|job| views::job_summary(state, &Found::unfinished(job)))
-            .collect();
+        let summary =
+            |found: Found<'_>| shown_to(views::job_summary(state, &found), &found.job, &caller, durable);
+        let mut views: Vec<_> = jobs.into_iter().take(limit).map(Found::unfinished).map(summary).collect();
         if wanted.is_none_or(WorkState::is_final) {
             for past in durable
                 .store
                 .finished_jobs(&JobFilter { owner: None, queue, state: wanted, before }, limit)?
             {
-                views.push(views::job_summary(state, &past.into()));
+                views.push(summary(past.into()));
             }
         }
         views.sort_unstable_by_key(|view| Reverse(view.id));
         views.truncate(limit);
-        Ok(Vec::from_iter(views.into_iter().map(|view| view.shown(durable.store))))
+        Ok(views)
     };
     app.recorder.read(read).await.map(Json)
 }
@@ -136,6 +151,7 @@ pub struct WhyQuery {
 
 pub async fn why(
     State(app): Shared,
+    caller: Caller,
     InPath(mut target): InPath<String>,
     InQuery(query): InQuery<WhyQuery>,
 ) -> Result<Json<Why>, Problem> {
@@ -144,13 +160,15 @@ pub async fn why(
         Some(Whereabouts::Outside(state, why)) => return Ok(Json(pods::why_outside(target, state, why))),
         None => None,
     };
-    let owner = app.owner.clone();
     let draft = app.recorder.read(move |durable| {
-        let found = targets::find(&target, &owner, durable.state, durable.store)?;
-        Ok((why::draft(durable, &found)?, found.target))
+        let found = targets::find(&target, &caller.name, durable.state, durable.store)?;
+        Ok((why::draft(durable, &found)?, found.target, caller.may_read_details(durable.state, &found.job)))
     });
-    let (draft, target) = draft.await?;
+    let (draft, target, shows_causes) = draft.await?;
     let mut why = draft.complete(&app).await;
+    let failures =
+        why.reasons.iter_mut().filter(|entry| matches!(entry.reason, Reason::Failed | Reason::Backoff));
+    failures.filter(|_| !shows_causes).for_each(|entry| drop_cause(&mut entry.detail));
     pod.into_iter().for_each(|(pod, state)| pods::narrow(&mut why, pod, state));
     // A forecast's schedulers have not seen how often room comes free, and so would not wait for any near the input.
     // And nothing says when a pod will end.
@@ -168,29 +186,44 @@ pub async fn why(
     Ok(Json(why))
 }
 
-pub async fn cancel(State(app): Shared, InPath(target): InPath<String>) -> Result<Json<JobView>, Problem> {
+pub async fn cancel(
+    State(app): Shared,
+    caller: Caller,
+    InPath(target): InPath<String>,
+) -> Result<Json<JobView>, Problem> {
     let cancel = |editor: &mut Editor<'_>, target: Target| {
         let archive = editor.store().archive_around(target.job, editor.state(), false)?;
         Ok(editor.cell(|cell| cell.cancel(target, &archive))?)
     };
-    act(app, target, cancel, view_of).await
+    act(app, caller, Action::Cancel, target, cancel, view_of).await
 }
 
-pub async fn retry(State(app): Shared, InPath(target): InPath<String>) -> Result<Json<Submitted>, Problem> {
-    let retry = |editor: &mut Editor<'_>, target: Target| {
+pub async fn retry(
+    State(app): Shared,
+    caller: Caller,
+    InPath(target): InPath<String>,
+) -> Result<Json<Submitted>, Problem> {
+    let users = app.clone();
+    let retry = move |editor: &mut Editor<'_>, target: Target| {
         let archive = editor.store().archive_around(target.job, editor.state(), true)?;
+        // Their tokens may be long gone.
+        let accounts = archive.values().filter_map(|job| job.stages.first()?.spec.shape.account());
+        accounts.for_each(|account| users.keyring.note_user(account));
         Ok(editor.cell(|cell| cell.retry(target, &archive))?)
     };
-    act(app, target, retry, |ids, _, _| Ok(Submitted { ids, warnings: Vec::new() })).await
+    act(app, caller, Action::Retry, target, retry, |ids, _, _| Ok(Submitted { ids, warnings: Vec::new() }))
+        .await
 }
 
 pub async fn scale(
     State(app): Shared,
+    caller: Caller,
     InPath(target): InPath<String>,
     body: Body,
 ) -> Result<Json<JobView>, Problem> {
     let Scale { count } = body.parse()?;
-    act(app, target, move |editor, target| Ok(editor.cell(|cell| cell.scale(target, count))?), view_of).await
+    let scale = move |editor: &mut Editor<'_>, target| Ok(editor.cell(|cell| cell.scale(target, count))?);
+    act(app, caller, Action::Scale, target, scale, view_of).await
 }
 
 fn view_of((): (), target: Target, durable: &Durable<'_>) -> Result<JobView, Problem> {
@@ -199,14 +232,23 @@ fn view_of((): (), target: Target, durable: &Durable<'_>) -> Result<JobView, Pro
 
 async fn act<T: Send + 'static, R: Send + 'static>(
     app: Arc<App>,
+    caller: Caller,
+    action: Action,
     target: String,
     edit: impl FnOnce(&mut Editor<'_>, Target) -> Result<T, Problem> + Send + 'static,
     answer: fn(T, Target, &Durable<'_>) -> Result<R, Problem>,
 ) -> Result<Json<R>, Problem> {
-    let owner = app.owner.clone();
     let find_and_edit = move |editor: &mut Editor<'_>| {
-        let target = targets::find(&target, &owner, editor.state(), editor.store())?.target;
-        Ok((edit(editor, target)?, target))
+        let found = targets::find(&target, &caller.name, editor.state(), editor.store())?;
+        caller.check_control(editor.state(), &found.job)?;
+        let (target, mut subject) = (found.target, format!("job {} of {}", found.name(), found.job.owner));
+        let edited = edit(editor, target)?;
+        if let Some(job) = editor.state().job(target.job).filter(|_| action == Action::Scale) {
+            subject +=
+                &format!(" to {}", target.stages(job).map(|id| job.stage(id.stage).spec.count).sum::<u32>());
+        }
+        caller.record(editor, action, &subject);
+        Ok((edited, target))
     };
     app.recorder
         .change(find_and_edit, move |(edited, target), durable| answer(edited, target, durable))

@@ -18,6 +18,7 @@ use super::problem::{InPath, InQuery};
 use super::{Shared, json_lines};
 use crate::api::{LogData, LogLine, LogQuery, Problem};
 use crate::protocol::{LogChunk, LogRead, Order, PACE_EVERY, ToAgent};
+use crate::server::access::Caller;
 use crate::server::links::Link;
 use crate::server::recorder::Durable;
 use crate::server::targets::{self, task_name};
@@ -56,12 +57,13 @@ async fn keep_pacing(app: &App, target: Target) {
 
 pub async fn stream(
     State(app): Shared,
+    caller: Caller,
     InPath(target): InPath<String>,
     InQuery(query): InQuery<LogQuery>,
 ) -> Result<impl IntoResponse, Problem> {
-    let owner = app.owner.clone();
     let find = move |durable: &mut Durable<'_>| {
-        let found = targets::find(&target, &owner, durable.state, durable.store)?;
+        let found = targets::find(&target, &caller.name, durable.state, durable.store)?;
+        caller.check_control(durable.state, &found.job)?;
         Ok((found.job.into_owned(), found.target))
     };
     let (job, target) = app.recorder.read(find).await?;

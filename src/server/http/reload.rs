@@ -6,11 +6,12 @@ use axum::extract::State;
 use ohm_cellstate::{Invalid, Rejected};
 
 use super::Shared;
-use crate::api::{Problem, Reloaded};
+use crate::api::{Action, Problem, Reloaded};
 use crate::config::Config;
+use crate::server::access::Caller;
 use crate::server::recorder::Editor;
 
-pub async fn reload(State(app): Shared) -> Result<Json<Reloaded>, Problem> {
+pub async fn reload(State(app): Shared, caller: Caller) -> Result<Json<Reloaded>, Problem> {
     let no_file =
         || Rejected::Conflict("the server was started without --config, so it has no file to read".into());
     let (file, recorder) = (app.config.file.clone().ok_or_else(no_file)?, app.recorder.clone());
@@ -21,7 +22,12 @@ pub async fn reload(State(app): Shared) -> Result<Json<Reloaded>, Problem> {
             Ok(fault) => Problem::from(fault.within(file.display())),
             Err(error) => error.into(),
         })?;
-        app.recorder.tell(move |editor: &mut Editor<'_>| editor.set_retention(config.history), |(), _| {});
+        let subject = file.display().to_string();
+        let finish = move |editor: &mut Editor<'_>| {
+            editor.set_retention(config.history);
+            caller.record(editor, Action::Reload, &subject);
+        };
+        app.recorder.tell(finish, |(), _| {});
         tracing::info!("reloaded {}", file.display());
         // Agents hold leases on the old terms.
         let warnings = (config.terms != app.config.terms)

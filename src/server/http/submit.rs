@@ -14,7 +14,8 @@ use rustc_hash::FxHashMap;
 
 use super::Shared;
 use super::problem::Body;
-use crate::api::{DryRun, IDEMPOTENCY_KEY, Problem, Submission, Submitted, SubmittedOne};
+use crate::api::{Action, DryRun, IDEMPOTENCY_KEY, Problem, Submission, Submitted, SubmittedOne};
+use crate::server::access::Caller;
 use crate::server::recorder::{Durable, Editor};
 use crate::server::{App, forecasts};
 
@@ -26,23 +27,32 @@ type Parse = fn(&Body) -> Result<Vec<JobRequest>, Invalid>;
 
 pub async fn one(
     State(app): Shared,
+    caller: Caller,
     headers: HeaderMap,
     body: Body,
 ) -> Result<(StatusCode, Json<SubmittedOne>), Problem> {
-    let Submitted { ids, warnings } = submit(app, &headers, body, |body| Ok(vec![body.parse()?])).await?;
+    let Submitted { ids, warnings } =
+        submit(app, caller, &headers, body, |body| Ok(vec![body.parse()?])).await?;
     Ok((StatusCode::CREATED, Json(SubmittedOne { id: ids[0], warnings })))
 }
 
 pub async fn several(
     State(app): Shared,
+    caller: Caller,
     headers: HeaderMap,
     body: Body,
 ) -> Result<(StatusCode, Json<Submitted>), Problem> {
-    let submitted = submit(app, &headers, body, parse_several).await?;
+    let submitted = submit(app, caller, &headers, body, parse_several).await?;
     Ok((StatusCode::CREATED, Json(submitted)))
 }
 
-async fn submit(app: Arc<App>, headers: &HeaderMap, body: Body, parse: Parse) -> Result<Submitted, Problem> {
+async fn submit(
+    app: Arc<App>,
+    caller: Caller,
+    headers: &HeaderMap,
+    body: Body,
+    parse: Parse,
+) -> Result<Submitted, Problem> {
     let key = headers.get(IDEMPOTENCY_KEY).map(|key| String::from_utf8_lossy(key.as_bytes()).into_owned());
     let is_valid = |key: &String| (1..=MAX_NAME_BYTES).contains(&key.len());
     require!(
@@ -50,19 +60,19 @@ async fn submit(app: Arc<App>, headers: &HeaderMap, body: Body, parse: Parse) ->
         "Idempotency-Key",
         "must be 1 to {MAX_NAME_BYTES} bytes long"
     );
-    let specs = validated(body, parse).await?;
-    let (owner, is_embedded) = (app.owner.clone(), app.is_embedded);
+    let specs = validated(body, parse, caller.account(&app.owner).cloned()).await?;
+    let is_embedded = app.is_embedded;
     app.recorder
-        .change(move |editor| accept(editor, &owner, specs, key, is_embedded), |submitted, _| Ok(submitted))
+        .change(move |editor| accept(editor, &caller, specs, key, is_embedded), |submitted, _| Ok(submitted))
         .await
 }
 
 /// Submits to a copy of the cell.
-pub async fn dry_run(State(app): Shared, body: Body) -> Result<Json<DryRun>, Problem> {
-    let (specs, owner) = (validated(body, parse_several).await?, app.owner.clone());
+pub async fn dry_run(State(app): Shared, caller: Caller, body: Body) -> Result<Json<DryRun>, Problem> {
+    let specs = validated(body, parse_several, caller.account(&app.owner).cloned()).await?;
     let read = |durable: &Durable<'_>| Ok((durable.store.archive_of(parents(&specs))?, specs));
     let submit = move |cell: &mut Cell, (archive, specs)| {
-        Ok(cell.submit(&owner, specs, &archive)?.into_iter().map(Target::from).collect())
+        Ok(cell.submit(&caller.name, specs, &archive)?.into_iter().map(Target::from).collect())
     };
     Ok(Json(DryRun { forecasts: forecasts::run(&app, read, submit).await? }))
 }
@@ -71,9 +81,17 @@ fn parse_several(body: &Body) -> Result<Vec<JobRequest>, Invalid> {
     Ok(body.parse::<Submission>()?.job)
 }
 
-async fn validated(body: Body, parse: Parse) -> Result<Vec<JobSpec>, Problem> {
+/// Their tasks are to run as `account`.
+async fn validated(body: Body, parse: Parse, account: Option<Name>) -> Result<Vec<JobSpec>, Problem> {
     let is_quick = body.0.len() <= QUICK_TO_PARSE;
-    let validate = move || validate_jobs(parse(&body)?);
+    let validate = move || {
+        let mut specs = validate_jobs(parse(&body)?)?;
+        if let Some(account) = account {
+            let stages = specs.iter_mut().flat_map(|spec| &mut spec.stages);
+            stages.for_each(|stage| Arc::make_mut(&mut stage.shape).set_account(account.clone()));
+        }
+        Ok::<_, Invalid>(specs)
+    };
     Ok(if is_quick {
         validate()
     } else {
@@ -88,11 +106,12 @@ fn parents(specs: &[JobSpec]) -> impl Iterator<Item = JobId> {
 
 fn accept(
     editor: &mut Editor<'_>,
-    owner: &Name,
+    caller: &Caller,
     specs: Vec<JobSpec>,
     key: Option<String>,
     is_embedded: bool,
 ) -> Result<Submitted, Problem> {
+    let owner = &caller.name;
     if let Some(earlier) =
         key.as_ref().map(|key| editor.store().submission(owner, key)).transpose()?.flatten()
     {
@@ -100,8 +119,12 @@ fn accept(
     }
     let archive = editor.store().archive_of(parents(&specs))?;
     let ids = editor.cell(|cell| cell.submit(owner, specs, &archive))?;
-    if let (Some(key), Some(first), Some(last)) = (key, ids.first(), ids.last()) {
-        editor.write(|store| store.record_submission(owner, &key, first.0..=last.0));
+    if let (Some(first), Some(last)) = (ids.first(), ids.last()) {
+        if let Some(key) = key {
+            editor.write(|store| store.record_submission(owner, &key, first.0..=last.0));
+        }
+        let subject = if first == last { format!("job {first}") } else { format!("jobs {first} to {last}") };
+        caller.record(editor, Action::Submit, &subject);
     }
     let unplaceable = find_unplaceable(editor.state(), &ids);
     let consequence = if is_embedded { "" } else { "; it waits until that changes" };

@@ -24,7 +24,7 @@ pub(super) struct Constraint(u64);
 
 impl Constraint {
     pub fn of(shape: &Shape) -> Self {
-        Self(FxBuildHasher.hash_one((&shape.selector, &shape.tolerate)))
+        Self(FxBuildHasher.hash_one((shape.wanted_labels(), &shape.tolerate)))
     }
 }
 
