@@ -2,7 +2,7 @@
 //!
 //! Each binary message is a run of items in postcard encoding. The server speaks first.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,6 +25,9 @@ pub const FULL_MESSAGE_BYTES: usize = 1 << 20;
 pub const PACE_EVERY: Duration = Duration::from_millis(500);
 /// All simulated nodes share it: launching one of their tasks again after a restart harms nothing.
 pub const SIMULATED_IDENTITY: u64 = 0;
+
+/// Names of ohm's users, which are those of their Unix accounts too.
+pub type Users = Arc<BTreeSet<Name>>;
 
 /// The variables that a task gets from its submitter without asking, or else from its agent.
 pub fn is_passed_by_default(variable: &str) -> bool {
@@ -66,7 +69,11 @@ pub enum ToAgent {
     Greeting {
         cell: CellId,
         terms: Terms,
+        /// Those who may have tasks, but for the server's owner.
+        users: Users,
     },
+    /// Replaces the greeting's.
+    Users(Users),
     /// Acknowledges the hello, as [`ToAgent::Heard`] does a heartbeat.
     Welcome,
     /// Unless it is final, the agent should try again shortly.
@@ -98,6 +105,8 @@ pub enum ToServer {
     /// Their processes have succeeded, and each waits for [`Order::Publish`] or [`Order::Discard`]. It is repeated.
     Candidates(Vec<AttemptId>),
     Samples(Vec<Sample>),
+    /// Replaces the hello's.
+    Accounts(Users),
     Logs {
         request: u64,
         reply: LogReply,
@@ -116,6 +125,8 @@ pub struct Hello {
     /// Drawn when the agent starts, so that it can replace its own half-open link and no other agent can.
     pub process: u64,
     pub nodes: Vec<NodeSpec>,
+    /// The users that it can run tasks as.
+    pub accounts: Users,
     pub inventory: Inventory,
 }
 
@@ -152,6 +163,8 @@ pub struct StageLaunch {
     pub id: StageId,
     pub name: Name,
     pub count: u32,
+    /// `None` for the agent's own.
+    pub account: Option<Name>,
     pub command: Vec<String>,
     pub cwd: Option<String>,
     pub output: Option<String>,

@@ -14,7 +14,7 @@ use rustls::{
 };
 
 pub fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    CryptoProvider::get_default().expect("`main` installs one").clone()
 }
 
 /// Whatever else the text holds, such as a key, is left out.
@@ -44,7 +44,11 @@ pub fn server_name(host: &str) -> Result<ServerName<'static>> {
 /// Trusts only the given certificates, or with none, the system's authorities.
 pub fn client_config(trusted: Option<&str>) -> Result<ClientConfig> {
     let verifier = Arc::new(Trust::new(trusted)?);
-    Ok(ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth())
+    Ok(ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .dangerous()
+        .with_custom_certificate_verifier(verifier)
+        .with_no_client_auth())
 }
 
 /// Judges a server's chain as its clients will.

@@ -3,6 +3,7 @@
 //! It starts no task itself. The [`keeper`], a process of its own, does, so tasks outlive a dead or frozen agent
 //! and are still stopped when the lease lapses.
 
+mod accounts;
 mod gauge;
 mod hardware;
 pub mod keeper;

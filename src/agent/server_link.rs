@@ -9,12 +9,13 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 
+use super::accounts::{Accounts, Directory};
 use super::gauge::Gauge;
 use super::logs;
 use super::socket::{Socket, TurnedAway};
 use super::wire::{ToKeeper, boot_clock};
 use crate::home::{Access, Endpoint};
-use crate::protocol::{CellId, Hello, Inventory, ToAgent, ToServer};
+use crate::protocol::{CellId, Hello, Inventory, ToAgent, ToServer, Users};
 
 const FIRST_RETRY: Duration = Duration::from_millis(25);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
@@ -59,6 +60,7 @@ pub struct ServerLink<R> {
     server: ServerSource,
     nodes: Vec<NodeSpec>,
     runner: R,
+    directory: Directory,
     process: u64,
     joined: Option<oneshot::Sender<()>>,
     retry_in: Duration,
@@ -66,7 +68,15 @@ pub struct ServerLink<R> {
 
 impl<R: Runner> ServerLink<R> {
     pub fn new(server: ServerSource, nodes: Vec<NodeSpec>, runner: R, joined: oneshot::Sender<()>) -> Self {
-        Self { server, nodes, runner, process: rand::random(), joined: Some(joined), retry_in: FIRST_RETRY }
+        Self {
+            server,
+            nodes,
+            runner,
+            directory: Directory::open(),
+            process: rand::random(),
+            joined: Some(joined),
+            retry_in: FIRST_RETRY,
+        }
     }
 
     pub async fn run(mut self) -> Result<()> {
@@ -122,6 +132,7 @@ impl<R: Runner> ServerLink<R> {
                             }
                             ToAgent::Refused { cause, is_final: true } => bail!(TurnedAway(cause)),
                             ToAgent::Refused { cause, .. } => bail!(cause),
+                            ToAgent::Users(users) => self.directory.ask(users),
                             ToAgent::Dismissed => return Ok(()),
                             ToAgent::Greeting { .. } => bail!("the server greeted twice"),
                         }
@@ -133,6 +144,7 @@ impl<R: Runner> ServerLink<R> {
                     anyhow::ensure!(Instant::now() < give_up_at, "the server has gone silent");
                     vec![ToServer::Heartbeat { sent: boot_clock(), reading: gauge.read() }]
                 }
+                accounts = self.directory.changed() => vec![ToServer::Accounts(self.pass_on(accounts?).await?)],
                 reports = self.runner.reports() => reports?,
                 Some(reply) = log_reads.join_next() => vec![reply?],
             };
@@ -144,14 +156,23 @@ impl<R: Runner> ServerLink<R> {
 
     async fn say_hello(&mut self) -> Result<(Socket, Terms, Time)> {
         let mut socket = Socket::connect(&self.server.access()?).await?;
-        let Some(ToAgent::Greeting { cell, terms }) = socket.receive().await?.pop() else {
+        let Some(ToAgent::Greeting { cell, terms, users }) = socket.receive().await?.pop() else {
             bail!("the server did not greet")
         };
+        self.directory.ask(users);
+        let accounts = self.directory.answer().await?;
         let (identity, inventory) = self.runner.attach(cell, terms).await?;
+        let accounts = self.pass_on(accounts).await?;
         let nodes = self.nodes.iter().map(|node| NodeSpec { identity, ..node.clone() }).collect();
         let sent = boot_clock();
-        socket.send(&[ToServer::Hello(Hello { process: self.process, nodes, inventory })]).await?;
+        socket.send(&[ToServer::Hello(Hello { process: self.process, nodes, accounts, inventory })]).await?;
         Ok((socket, terms, sent))
+    }
+
+    /// The runner hears first, so that it knows every account that the server may send a task for.
+    async fn pass_on(&mut self, accounts: Accounts) -> Result<Users> {
+        let names = Users::new(accounts.keys().cloned().collect());
+        self.runner.send(vec![ToKeeper::Accounts(accounts)]).await.map(|()| names)
     }
 
     fn note_welcome(&mut self) {

@@ -8,6 +8,7 @@ use ohm_cellstate::{Name, Span, Time};
 use serde::{Deserialize, Serialize};
 use tokio_util::codec::LengthDelimitedCodec;
 
+use super::accounts::Accounts;
 use crate::protocol::{Inventory, MAX_MESSAGE_BYTES, Order, ToServer};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -22,6 +23,8 @@ pub enum ToKeeper {
     Order(Order),
     /// The node has joined another cell: stop every task and exit.
     Leave,
+    /// All that tasks may run as from now on.
+    Accounts(Accounts),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -9,13 +9,13 @@ use futures_util::{SinkExt, StreamExt};
 use ohm_cellstate::Time;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 
 use super::App;
 use super::access::Key;
 use super::links::{self, Link, Outgoing};
-use crate::protocol::{self, FULL_MESSAGE_BYTES, LogReply, ToAgent, ToServer};
+use crate::protocol::{self, FULL_MESSAGE_BYTES, LogReply, ToAgent, ToServer, Users};
 
 const HELLO_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(60);
 
@@ -23,7 +23,13 @@ type LogWaiters = Mutex<FxHashMap<u64, oneshot::Sender<LogReply>>>;
 
 pub async fn serve(app: Arc<App>, key: Arc<Key>, socket: WebSocket) {
     let (mut sink, mut stream) = socket.split();
-    let greeting = protocol::encode_all([ToAgent::Greeting { cell: app.cell_id, terms: app.config.terms }]);
+    let mut users = app.keyring.users.subscribe();
+    let greeting = ToAgent::Greeting {
+        cell: app.cell_id,
+        terms: app.config.terms,
+        users: users.borrow_and_update().clone(),
+    };
+    let greeting = protocol::encode_all([greeting]);
     _ = sink.send(Message::binary(greeting)).await;
     let Ok(Ok(mut items)) = timeout(HELLO_TIMEOUT, receive(&mut stream)).await else { return };
     let (Some(ToServer::Hello(hello)), Ok(())) = (items.pop(), key.check()) else { return };
@@ -44,6 +50,7 @@ pub async fn serve(app: Arc<App>, key: Arc<Key>, socket: WebSocket) {
     let ended = tokio::select! {
         ended = listen(&app, &link, &mut stream, &log_waiters, &mut last_contact) => ended,
         ended = speak(&mut sink, outbox, &log_waiters) => ended,
+        ended = tell_of_users(&link, users) => ended,
         lapsed = key.lapse() => Err(lapsed.into()),
         () = app.stopping.cancelled() => return,
     };
@@ -51,6 +58,13 @@ pub async fn serve(app: Arc<App>, key: Arc<Key>, socket: WebSocket) {
         tracing::info!("the link to node {name} has ended: {cause:#}");
     }
     app.recorder.tell(move |editor| links::leave(editor, &link, last_contact), |(), _| {});
+}
+
+async fn tell_of_users(link: &Link, mut users: watch::Receiver<Users>) -> Result<()> {
+    loop {
+        users.changed().await?;
+        link.send([ToAgent::Users(users.borrow_and_update().clone())]);
+    }
 }
 
 async fn receive(stream: &mut SplitStream<WebSocket>) -> Result<Vec<ToServer>> {
@@ -104,6 +118,10 @@ async fn listen(
                     app.schedulers.hear(samples.iter().map(|sample| sample.signal).collect());
                     link.telemetry.lock().samples =
                         samples.into_iter().map(|sample| (sample.signal.attempt, sample)).collect();
+                }
+                ToServer::Accounts(accounts) => {
+                    let link = link.clone();
+                    app.recorder.tell(move |editor| links::set_accounts(editor, &link, accounts), |(), _| {});
                 }
                 ToServer::Logs { request, reply } => {
                     if let Some(waiter) = log_waiters.lock().remove(&request) {

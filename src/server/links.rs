@@ -11,7 +11,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::orders;
 use super::recorder::{Durable, Editor, RecorderHandle};
 use super::rendezvous::Rendezvous;
-use crate::protocol::{Ended, Hello, LogRead, LogReply, Order, SIMULATED_IDENTITY, Sample, ToAgent};
+use crate::protocol::{Ended, Hello, LogRead, LogReply, Order, SIMULATED_IDENTITY, Sample, ToAgent, Users};
 
 pub enum Outgoing {
     Items(Vec<ToAgent>),
@@ -67,6 +67,8 @@ pub struct Links {
     by_name: FxHashMap<Name, NodeId>,
     deadlines: BTreeSet<(Time, NodeId)>,
     deadline_of: FxHashMap<NodeId, Time>,
+    /// Most nodes have the same accounts, and share one list of them.
+    account_lists: FxHashSet<Users>,
     /// Until then a lease from before this start, perhaps a longer one, may still be running.
     old_leases_end: Option<Time>,
 }
@@ -81,6 +83,7 @@ impl Links {
             by_name,
             deadlines,
             deadline_of,
+            account_lists: FxHashSet::default(),
             old_leases_end: Some(old_leases_end),
         };
         for (id, node) in state.room().nodes().filter(|(_, node)| node.status.is_member()) {
@@ -138,6 +141,17 @@ impl Links {
         self.deadlines.extend(deadline.map(|deadline| (deadline, node)));
     }
 
+    fn with_accounts(&mut self, spec: NodeSpec, accounts: &Users) -> NodeSpec {
+        if spec.identity == SIMULATED_IDENTITY {
+            return spec;
+        }
+        if !self.account_lists.contains(accounts) {
+            self.account_lists.retain(|list| Arc::strong_count(list) > 1);
+            self.account_lists.insert(accounts.clone());
+        }
+        NodeSpec { accounts: self.account_lists.get(accounts).cloned(), ..spec }
+    }
+
     fn serves(&self, link: &Link, node: NodeId) -> bool {
         self.ties.get(&node).is_some_and(|tie| tie.link.id == link.id)
     }
@@ -177,7 +191,7 @@ pub struct Joined {
 }
 
 pub fn join(editor: &mut Editor<'_>, link: &Arc<Link>, hello: Hello) -> Result<Joined, ToAgent> {
-    let Hello { process, nodes: specs, inventory } = hello;
+    let Hello { process, nodes: specs, accounts, inventory } = hello;
     let live = FxHashSet::from_iter(inventory.live);
     let ended = inventory.ended.iter().map(|ended| ended.attempt).collect();
     let (nodes, refusal) = editor.cell_and_links(|cell, links| {
@@ -187,7 +201,7 @@ pub fn join(editor: &mut Editor<'_>, link: &Arc<Link>, hello: Hello) -> Result<J
         let mut nodes = Vec::new();
         for spec in specs {
             let name = spec.name.clone();
-            let node = match cell.join(spec) {
+            let node = match cell.join(links.with_accounts(spec, &accounts)) {
                 Ok(node) => node,
                 Err(rejected) => {
                     return (nodes, Some(ToAgent::Refused { cause: rejected.to_string(), is_final: true }));
@@ -278,6 +292,21 @@ pub fn report_load(editor: &mut Editor<'_>, link: &Link, load: Load) {
             && cell.state().room().node(node).spec.identity != SIMULATED_IDENTITY
         {
             cell.report_load(node, load);
+        }
+    });
+}
+
+pub fn set_accounts(editor: &mut Editor<'_>, link: &Link, accounts: Users) {
+    editor.cell_and_links(|cell, links| {
+        let node = links.nodes_of.get(&link.id).and_then(|nodes| nodes.first());
+        if let Some(&node) = node.filter(|node| links.serves(link, **node)) {
+            let old = cell.state().room().node(node).spec.clone();
+            let new = links.with_accounts(NodeSpec::clone(&old), &accounts);
+            if new != *old {
+                _ = cell
+                    .join(new)
+                    .inspect_err(|error| tracing::warn!("node {} keeps its accounts: {error}", old.name));
+            }
         }
     });
 }

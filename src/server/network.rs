@@ -96,8 +96,11 @@ impl Network {
             }
             None => pinned.clone(),
         };
-        let config =
-            ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key).map_err(|error| {
+        let config = ServerConfig::builder_with_provider(tls::provider())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(chain, key)
+            .map_err(|error| {
                 Invalid::new(
                     cert_file.display(),
                     format_args!("cannot be used with {}: {error}", key_file.display()),

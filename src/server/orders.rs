@@ -64,6 +64,7 @@ pub fn launch(state: &State, link: &Link, mut attempts: Vec<&Attempt>, gangs: &m
             id,
             name: spec.name.clone(),
             count: spec.count,
+            account: spec.shape.account().cloned(),
             command: spec.program.command.clone(),
             cwd: spec.program.cwd.clone(),
             output: spec.program.output.clone(),

@@ -4,13 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CString, OsStr};
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use ohm_cellstate::{AttemptId, NodeSpec, Program};
 use rustix::fs::Access;
 
 use super::output::OutputDir;
+use crate::agent::accounts::Account;
 use crate::agent::next_tasks::Assignment;
 use crate::agent::wire::Machine;
 use crate::home::TOKEN_VARIABLE;
@@ -27,6 +30,8 @@ const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 pub struct TaskFault(pub String);
 
 pub struct Command {
+    /// `None` for the keeper's own.
+    pub account: Option<Arc<Account>>,
     pub program: CString,
     pub arguments: Vec<CString>,
     pub environment: Vec<CString>,
@@ -65,17 +70,21 @@ impl Defaults {
     }
 }
 
+/// These look at files, so they are called as the task's account.
 impl Command {
     pub fn new(
         assignment: &Assignment,
+        account: Option<Arc<Account>>,
         machine: &Machine,
         defaults: &Defaults,
         ports: &[u16],
         progress: &Path,
     ) -> Result<Self> {
         let Assignment { stage, task } = assignment;
-        let cwd = stage.cwd.as_ref().map_or_else(|| defaults.cwd.clone(), |cwd| defaults.cwd.join(cwd));
-        let output = OutputDir::of(assignment, &cwd, &defaults.cell);
+        let home = account.as_ref().map(|account| Path::new(&account.home));
+        let start = home.map_or(&*defaults.cwd, |home| if home.is_dir() { home } else { Path::new("/") });
+        let cwd = stage.cwd.as_ref().map_or_else(|| start.into(), |cwd| start.join(cwd));
+        let output = OutputDir::of(assignment, account.clone(), &cwd, &defaults.cell);
         let gpus: Option<Vec<_>> =
             task.devices.iter().map(|device| machine.gpus.get(device).map(String::as_str)).collect();
         let ports: Vec<_> = ports.iter().map(u16::to_string).collect();
@@ -92,8 +101,10 @@ impl Command {
             // CUDA otherwise numbers devices fastest first, and not as nvidia-smi does.
             ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()),
         ];
+        let home = home.map(|home| ("HOME".to_owned(), home.to_string_lossy().into_owned()));
         let inherited =
-            defaults.environment.iter().chain(&stage.env).map(|(key, value)| (key.as_str(), value.as_str()));
+            defaults.environment.iter().chain(home.iter().map(|(key, value)| (key, value))).chain(&stage.env);
+        let inherited = inherited.map(|(key, value)| (key.as_str(), value.as_str()));
         let mut environment: BTreeMap<_, _> =
             inherited.chain(own.iter().map(|(key, value)| (*key, value.as_str()))).collect();
         environment.retain(|key, _| ![TOKEN_VARIABLE, MARKER, PROGRESS, OUTPUT_DIR].contains(key));
@@ -109,13 +120,18 @@ impl Command {
                 .map_or_else(|| argument.clone(), |item| argument.replace(Program::PLACEHOLDER, item))
         };
         let arguments: Vec<_> = stage.command.iter().map(fill).collect();
-        let program =
-            find_program(arguments.first().context("there is no command")?, environment["PATH"], &cwd)?;
+        let program = find_program(
+            arguments.first().context("there is no command")?,
+            environment["PATH"],
+            &cwd,
+            account.is_some(),
+        )?;
         Ok(Self {
             program: CString::new(program.into_os_string().into_vec())?,
             arguments: arguments.into_iter().map(CString::new).collect::<Result<_, _>>()?,
             environment: entries.map(CString::new).collect::<Result<_, _>>()?,
             cwd: CString::new(cwd.into_os_string().into_vec())?,
+            account,
             output,
             warning: None,
         })
@@ -123,7 +139,7 @@ impl Command {
 
     pub fn make_output_dir(&mut self) -> Result<(), TaskFault> {
         // A missing `cwd` is a failure, and must not be made along with it.
-        let has_cwd = || rustix::fs::access(&*self.cwd, Access::EXISTS).is_ok();
+        let has_cwd = || rustix::fs::stat(&*self.cwd).is_ok();
         if let Some(dir) = self.output.as_ref().filter(|_| has_cwd()) {
             let fault =
                 |error| TaskFault(format!("cannot make a directory in output {:?}: {error}", dir.parent));
@@ -138,11 +154,15 @@ fn entry(key: &str, value: impl AsRef<OsStr>) -> Vec<u8> {
 }
 
 /// Looks on the task's own `PATH`, as a shell in its directory would.
-fn find_program(name: &str, path: &str, cwd: &Path) -> Result<PathBuf> {
+fn find_program(name: &str, path: &str, cwd: &Path, is_for_another: bool) -> Result<PathBuf> {
     if name.contains('/') {
         return Ok(name.into());
     }
-    let is_program = |file: &PathBuf| rustix::fs::access(file, Access::EXEC_OK).is_ok() && file.is_file();
+    let is_program = |file: &PathBuf| match is_for_another {
+        // `access` would answer for root, whom a file server may refuse.
+        true => file.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0),
+        false => rustix::fs::access(file, Access::EXEC_OK).is_ok() && file.is_file(),
+    };
     let found = path.split(':').map(|dir| cwd.join(dir).join(name)).find(is_program);
     let hint = if name.contains(' ') {
         "; no shell is involved, so give each word apart, or use `sh -c`"

@@ -17,6 +17,7 @@ use crossbeam::channel::{self, Sender};
 use ohm_cellstate::AttemptId;
 use serde::{Deserialize, Serialize};
 
+use crate::agent::accounts::Account;
 use crate::agent::register::Register;
 use crate::home;
 use crate::protocol::{self, Ended, Inventory};
@@ -33,8 +34,11 @@ enum Record {
     Accepted(AttemptId),
     Ended(Ended),
     Forgotten(AttemptId),
-    OutputDir(AttemptId, OsString),
+    OutputDir(AttemptId, OwnedDir),
 }
+
+/// With the account that made it, unless that is the keeper's.
+type OwnedDir = (OsString, Option<Arc<Account>>);
 
 pub struct Journal {
     path: PathBuf,
@@ -45,7 +49,7 @@ pub struct Journal {
     syncer: Sender<Arc<File>>,
     pub register: Register,
     /// Those of live attempts, for the next keeper to remove if this one dies.
-    output_dirs: BTreeMap<AttemptId, OsString>,
+    output_dirs: BTreeMap<AttemptId, OwnedDir>,
 }
 
 impl Journal {
@@ -101,13 +105,14 @@ impl Journal {
         is_new
     }
 
-    pub fn note_output_dir(&mut self, attempt: AttemptId, dir: PathBuf) {
-        protocol::encode(&Record::OutputDir(attempt, dir.clone().into()), &mut self.unwritten);
-        self.output_dirs.insert(attempt, dir.into());
+    pub fn note_output_dir(&mut self, attempt: AttemptId, dir: PathBuf, account: Option<Arc<Account>>) {
+        let dir = (dir.into(), account);
+        protocol::encode(&Record::OutputDir(attempt, dir.clone()), &mut self.unwritten);
+        self.output_dirs.insert(attempt, dir);
     }
 
-    pub fn output_dirs(&self) -> impl Iterator<Item = &Path> {
-        self.output_dirs.values().map(Path::new)
+    pub fn output_dirs(&self) -> impl Iterator<Item = (&Path, Option<&Account>)> {
+        self.output_dirs.values().map(|(dir, account)| (Path::new(dir), account.as_deref()))
     }
 
     pub fn end(&mut self, ended: Ended) {

@@ -4,6 +4,7 @@
 
 mod cgroup;
 mod command;
+mod identity;
 mod journal;
 mod output;
 mod process;
@@ -135,6 +136,7 @@ fn obey(supervisor: &mut Supervisor, agent: &mut Option<Agent>, item: ToKeeper) 
             supervisor.renew(until);
             agent.take_if(|agent| agent.send([FromKeeper::Renewed]).is_err());
         }
+        ToKeeper::Accounts(accounts) => supervisor.set_accounts(accounts),
         ToKeeper::Leave => supervisor.stop_everything(),
         ToKeeper::Order(order) => supervisor.obey(order)?,
     }

@@ -14,6 +14,8 @@ use ohm_cellstate::{AttemptId, Exit, Report};
 use rustc_hash::FxHashMap;
 use rustix::event::{EventfdFlags, eventfd};
 
+use super::identity::act_as;
+use crate::agent::accounts::Account;
 use crate::agent::next_tasks::Assignment;
 
 /// Where what a winner finds in its place is kept.
@@ -22,6 +24,8 @@ const REPLACED: &str = ".ohm-replaced";
 #[derive(Clone)]
 pub struct OutputDir {
     pub parent: PathBuf,
+    /// Whose rights everything is done with.
+    pub account: Option<Arc<Account>>,
     index: String,
     /// Names the task among those of all cells, so that any node can tell where its other attempts write.
     task: String,
@@ -29,9 +33,15 @@ pub struct OutputDir {
 }
 
 impl OutputDir {
-    pub fn of(Assignment { stage, task }: &Assignment, cwd: &Path, cell: &str) -> Option<Self> {
+    pub fn of(
+        Assignment { stage, task }: &Assignment,
+        account: Option<Arc<Account>>,
+        cwd: &Path,
+        cell: &str,
+    ) -> Option<Self> {
         Some(Self {
             parent: cwd.join(stage.output.as_ref()?),
+            account,
             index: task.index.to_string(),
             task: format!("{}-{cell}-{}.{}", task.index, stage.id.job, stage.id.stage.0),
             number: task.number,
@@ -84,7 +94,13 @@ impl OutputDir {
     }
 }
 
-pub fn remove(dir: &Path) {
+pub fn remove_as(account: Option<&Account>, dir: &Path) {
+    if let Err(error) = act_as(account, || remove(dir)) {
+        tracing::warn!("cannot remove {}: {error}", dir.display());
+    }
+}
+
+fn remove(dir: &Path) {
     match fs::remove_dir_all(dir) {
         Err(error) if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
             tracing::warn!("cannot remove {}: {error}", dir.display())
@@ -102,13 +118,14 @@ pub struct Finished {
 
 impl Finished {
     fn settle(&mut self) {
+        let account = self.dir.account.as_deref();
         if self.report.exit == Exit::SUCCESS
-            && let Err(error) = self.dir.publish()
+            && let Err(error) = act_as(account, || self.dir.publish()).map_err(Into::into).flatten()
         {
             self.report.exit = Exit::Unpublished(format!("{error:#}").into());
         }
         if self.report.exit != Exit::SUCCESS {
-            remove(&self.dir.path());
+            remove_as(account, &self.dir.path());
         }
     }
 }

@@ -13,6 +13,7 @@ use rustix::process::{Pid, Signal};
 
 use super::cgroup::Cgroup;
 use super::command::{Command, TaskFault};
+use super::identity::Ids;
 use super::output::OutputDir;
 use super::progress::ProgressFile;
 use super::sys::{Exec, Reaped, Spawner, Step};
@@ -81,6 +82,11 @@ impl Process {
         now: Time,
     ) -> Result<Self> {
         let pipes = [Pipe::new()?, Pipe::new()?];
+        let ids = command.account.as_deref().map(Ids::from);
+        if let Some(ids) = &ids {
+            // Or the task could not open /dev/stdout.
+            pipes.iter().try_for_each(|pipe| rustix::fs::fchown(&pipe.writer, Some(ids.uid), None))?;
+        }
         if let Some(warning) = &command.warning {
             rustix::io::write(&pipes[Stream::Stderr as usize].writer, warning.as_bytes())?;
         }
@@ -93,6 +99,7 @@ impl Process {
             stdout: pipes[0].writer.as_fd(),
             stderr: pipes[1].writer.as_fd(),
             cgroup: procs.as_ref().map(AsFd::as_fd),
+            ids: ids.as_ref(),
         };
         let root = spawner.spawn(&exec).map_err(|(step, error)| match step {
             Step::Prepare => anyhow!("cannot make a process: {error}"),

@@ -2,50 +2,105 @@
 //!
 //! The task makes the file, so one that reports nothing costs none.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use ohm_cellstate::{AttemptId, Progress, Span};
 
+use super::identity::act_as;
+use crate::agent::accounts::Account;
+
 /// Only so much of the end of a file is read.
 const TAIL: u64 = 128;
 
-pub struct ProgressDir(PathBuf);
+pub struct ProgressDir {
+    own: PathBuf,
+    /// By uid. Other accounts cannot enter the keeper's directory.
+    others: BTreeMap<u32, AccountDir>,
+}
 
 impl ProgressDir {
     /// What an earlier keeper left is removed.
     pub fn create(keeper_dir: &Path) -> io::Result<Self> {
-        let dir = keeper_dir.join("progress");
-        _ = fs::remove_dir_all(&dir);
-        fs::create_dir_all(&dir).map(|()| Self(dir))
+        let own = keeper_dir.join("progress");
+        _ = fs::remove_dir_all(&own);
+        fs::create_dir_all(&own).map(|()| Self { own, others: BTreeMap::new() })
     }
 
     pub fn file(&self, attempt: AttemptId) -> ProgressFile {
-        ProgressFile { path: self.0.join(attempt.to_string()), seen: None, latest: None }
+        ProgressFile::new(&self.own, None, attempt)
+    }
+
+    pub fn file_of(&mut self, account: &Arc<Account>, attempt: AttemptId) -> io::Result<ProgressFile> {
+        if !self.others.get(&account.uid).is_some_and(AccountDir::is_intact) {
+            self.others.insert(account.uid, AccountDir::create(account)?);
+        }
+        Ok(ProgressFile::new(&self.others[&account.uid].path, Some(account.clone()), attempt))
     }
 }
 
 impl Drop for ProgressDir {
     fn drop(&mut self) {
-        _ = fs::remove_dir_all(&self.0);
+        _ = fs::remove_dir_all(&self.own);
+    }
+}
+
+struct AccountDir {
+    path: PathBuf,
+    account: Arc<Account>,
+    /// systemd's cleaning of /tmp leaves a locked directory alone.
+    _lock: File,
+}
+
+impl AccountDir {
+    fn create(account: &Arc<Account>) -> io::Result<Self> {
+        act_as(Some(account), || {
+            let private = fs::Permissions::from_mode(0o700);
+            // Not TMPDIR, which may be root's own.
+            let path = tempfile::Builder::new()
+                .prefix("ohm-progress-")
+                .permissions(private)
+                .tempdir_in("/tmp")?
+                .keep();
+            let lock = File::options().read(true).custom_flags(libc::O_DIRECTORY).open(&path)?;
+            _ = lock.try_lock_shared();
+            Ok(Self { path, account: account.clone(), _lock: lock })
+        })?
+    }
+
+    fn is_intact(&self) -> bool {
+        fs::symlink_metadata(&self.path).is_ok_and(|dir| dir.is_dir() && dir.uid() == self.account.uid)
+    }
+}
+
+impl Drop for AccountDir {
+    fn drop(&mut self) {
+        _ = act_as(Some(&self.account), || fs::remove_dir_all(&self.path));
     }
 }
 
 /// The file is removed when this is dropped.
 pub struct ProgressFile {
     pub path: PathBuf,
+    account: Option<Arc<Account>>,
     /// Its time and length when it was last read.
     seen: Option<(SystemTime, u64)>,
     latest: Option<(Progress, Span)>,
 }
 
 impl ProgressFile {
+    fn new(dir: &Path, account: Option<Arc<Account>>, attempt: AttemptId) -> Self {
+        Self { path: dir.join(attempt.to_string()), account, seen: None, latest: None }
+    }
+
     /// The last value that made sense, and how long the task had run when it wrote that.
     pub fn read(&mut self, run_time: Span) -> Option<(Progress, Span)> {
-        if let Some((progress, written)) = self.read_news() {
+        if let Ok(Some((progress, written))) = act_as(self.account.clone().as_deref(), || self.read_news()) {
             // The wall clock may have been set meanwhile.
             let age = Span::from(written.elapsed().unwrap_or_default());
             let earliest = self.latest.map_or(Span::ZERO, |(_, at)| at);
@@ -76,9 +131,11 @@ impl ProgressFile {
 
 impl Drop for ProgressFile {
     fn drop(&mut self) {
-        if fs::remove_file(&self.path).is_err_and(|error| error.kind() == ErrorKind::IsADirectory) {
-            _ = fs::remove_dir_all(&self.path);
-        }
+        _ = act_as(self.account.as_deref(), || {
+            if fs::remove_file(&self.path).is_err_and(|error| error.kind() == ErrorKind::IsADirectory) {
+                _ = fs::remove_dir_all(&self.path);
+            }
+        });
     }
 }
 
@@ -164,7 +221,7 @@ mod tests {
             make(&file.path);
             assert_eq!(part(&mut file), None);
             drop(file);
-            assert_eq!(fs::read_dir(&progress.0).unwrap().count(), 0);
+            assert_eq!(fs::read_dir(&progress.own).unwrap().count(), 0);
         }
         assert!(other.exists());
     }

@@ -13,6 +13,7 @@ use rustix::process::Pid;
 use super::FIRST_PIPE;
 use super::cgroup::Cgroups;
 use super::command::{Command, Defaults, Ports, TaskFault};
+use super::identity::act_as;
 use super::journal::Journal;
 use super::output::{self, Finished, Outputs};
 use super::process::Process;
@@ -20,6 +21,7 @@ use super::progress::ProgressDir;
 use super::sys::{self, Spawner};
 use super::traffic::{self, Connections, Traffic};
 use super::tree::{self, OwnChildren, OwnIo};
+use crate::agent::accounts::Accounts;
 use crate::agent::logs::{self, LARGEST_WRITE};
 use crate::agent::next_tasks::{Assignment, NextTasks};
 use crate::agent::wire::{Machine, boot_clock};
@@ -44,6 +46,7 @@ pub struct Supervisor {
     journal: Journal,
     defaults: Defaults,
     machine: Machine,
+    accounts: Accounts,
     ports: Ports,
     log_dir: PathBuf,
     buffer: Box<[u8; LARGEST_WRITE]>,
@@ -85,7 +88,7 @@ impl Supervisor {
         let lost = journal.register.inventory().live;
         // Only their roots died with the last keeper, and the server will start them again once it hears.
         tree::kill_marked(&lost.iter().map(|attempt| defaults.marker(*attempt)).collect());
-        journal.output_dirs().for_each(output::remove);
+        journal.output_dirs().for_each(|(dir, account)| output::remove_as(account, dir));
         lost.into_iter().for_each(|attempt| journal.end(Ended::new(attempt, Exit::Lost)));
         Ok(Self {
             poller,
@@ -98,6 +101,7 @@ impl Supervisor {
             journal,
             defaults,
             machine,
+            accounts: Accounts::new(),
             ports: Ports::new(),
             log_dir: logs::dir_in(dir),
             buffer: Box::new([0; LARGEST_WRITE]),
@@ -146,6 +150,10 @@ impl Supervisor {
     pub fn attach(&mut self, machine: Machine, kill_grace: Span) -> Inventory {
         (self.machine, self.kill_grace) = (machine, kill_grace);
         self.journal.register.report_all()
+    }
+
+    pub fn set_accounts(&mut self, accounts: Accounts) {
+        self.accounts = accounts;
     }
 
     pub fn renew(&mut self, until: Time) {
@@ -210,21 +218,36 @@ impl Supervisor {
 
     fn spawn(&mut self, assignment: &Assignment, ports: Vec<u16>, now: Time) -> Result<()> {
         let Assignment { stage, task } = assignment;
-        let progress = self.progress.file(task.attempt);
-        let mut command = Command::new(assignment, &self.machine, &self.defaults, &ports, &progress.path)?;
+        let missing = |name| TaskFault(format!("the node no longer has the Unix account {name:?}"));
+        let account =
+            stage.account.as_ref().map(|name| self.accounts.get(name).cloned().ok_or_else(|| missing(name)));
+        let account = account.transpose()?;
+        let progress = match &account {
+            Some(account) => self
+                .progress
+                .file_of(account, task.attempt)
+                .context("cannot make a directory for progress")?,
+            None => self.progress.file(task.attempt),
+        };
+        let compose = || {
+            Command::new(assignment, account.clone(), &self.machine, &self.defaults, &ports, &progress.path)
+        };
+        let mut command = act_as(account.as_deref(), compose).context("cannot switch to its account")??;
         let cgroups = self.cgroups.as_ref().filter(|_| stage.memory.0 > 0);
         let cgroup = cgroups
             .map(|cgroups| cgroups.create(task.attempt, stage.memory))
             .transpose()
             .context("cannot make its cgroup")?;
         if let Some(dir) = &command.output {
-            self.journal.note_output_dir(task.attempt, dir.path());
+            self.journal.note_output_dir(task.attempt, dir.path(), account.clone());
             self.journal.write()?;
+            act_as(account.as_deref(), || command.make_output_dir())??;
         }
-        command.make_output_dir()?;
         let mut process =
             Process::start(&mut self.spawner, assignment, &command, cgroup, ports, progress, now)
-                .inspect_err(|_| command.output.iter().for_each(|dir| output::remove(&dir.path())))?;
+                .inspect_err(|_| {
+                    command.output.iter().for_each(|dir| output::remove_as(account.as_deref(), &dir.path()))
+                })?;
         self.started += 1;
         let watch = |stream| {
             epoll::add(&self.poller, process.reader(stream), token(self.started, stream), EventFlags::IN)

@@ -13,6 +13,8 @@ use std::process::ExitStatus;
 use ohm_cellstate::{Bytes, Span};
 use rustix::process::{Pid, Resource, Rlimit, WaitOptions};
 
+use super::identity::Ids;
+
 const CHILD_STACK_BYTES: usize = 64 << 10;
 
 fn check(result: c_int) -> io::Result<c_int> {
@@ -124,6 +126,8 @@ pub struct Exec<'a> {
     pub stderr: BorrowedFd<'a>,
     /// The `cgroup.procs` file of the cgroup to run in.
     pub cgroup: Option<BorrowedFd<'a>>,
+    /// `None` keeps the keeper's.
+    pub ids: Option<&'a Ids>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -212,11 +216,14 @@ fn prepare(child: &Child<'_>) -> io::Result<()> {
     let own_pid = rustix::process::setsid()?;
     // What its descendants orphan then stays in its tree, where it is counted and can be found.
     rustix::process::set_child_subreaper(Some(own_pid))?;
-    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
     rustix::process::setrlimit(Resource::Nofile, child.open_files)?;
     if let Some(procs) = child.exec.cgroup {
         rustix::io::write(procs, b"0")?;
     }
+    // Linux then marks the memory, which is still the keeper's, so that the account cannot trace it.
+    child.exec.ids.map_or(Ok(()), Ids::adopt)?;
+    // Only now, since a change of account clears it.
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
     // SAFETY: plain system calls on open descriptors and an initialised set.
     unsafe {
         check(libc::dup2(child.exec.stdout.as_raw_fd(), libc::STDOUT_FILENO))?;

@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Right;
 use crate::api::{Problem, Role, Ticket, TokenId, TokenState};
+use crate::protocol::Users;
 use crate::store::{Digest, Store, Token};
 
 const TICKET_LASTS: Duration = Duration::from_secs(600);
@@ -90,7 +91,7 @@ pub struct Keyring {
     keys: RwLock<FxHashMap<Digest, Arc<Key>>>,
     tickets: Mutex<FxHashMap<Digest, (Arc<Key>, Timestamp)>>,
     /// Those who may have tasks. Agents say which of them they can run as.
-    pub users: watch::Sender<Arc<BTreeSet<Name>>>,
+    pub users: watch::Sender<Users>,
 }
 
 impl Keyring {
