@@ -1,5 +1,6 @@
 //! Tests of the real binary: real servers, agents, keepers and tasks, on loopback.
 
+mod access;
 mod api;
 mod bad_input;
 mod cluster;
@@ -7,6 +8,7 @@ mod crashes;
 mod embedded;
 mod flow;
 mod fuzzy;
+mod hosts;
 mod jobs;
 mod nodes;
 mod output;
@@ -17,4 +19,5 @@ mod signals;
 mod sim;
 mod speculation;
 mod teams;
+mod tls;
 mod yarn;
