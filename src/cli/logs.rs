@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use super::FAILED;
 use super::client::Client;
-use super::output::{Output, plain};
+use super::output::{Output, plain, tamed};
 use crate::api::{LogData, LogLine, LogQuery};
 use crate::protocol::Stream;
 
@@ -39,6 +39,7 @@ pub async fn show(client: &Client, args: LogArgs, output: Output) -> Result<Exit
     let view = client.status_after(&args.target.id, Span::ZERO).await?;
     let style = Style { prefix: args.prefix, shares_streams: view.tasks.total() != 1, keeps_stdout: false };
     let mut printer = Printer::new(style, ProgressBar::hidden());
+    printer.tames = true;
     printer.collected = output.json.then(Vec::new);
     printer
         .read(client, &view.target, LogQuery { follow: args.follow, all: args.all, ..LogQuery::default() })
@@ -83,6 +84,8 @@ pub struct Printer {
     unprinted: Vec<(Stream, Vec<u8>)>,
     /// For `--json`, in place of printing.
     collected: Option<Vec<Collected>>,
+    /// The job may be someone else's, so its output must not command a terminal.
+    tames: bool,
     pub is_whole: bool,
 }
 
@@ -95,6 +98,7 @@ impl Printer {
             closed: BTreeSet::new(),
             unprinted: Vec::new(),
             collected: None,
+            tames: false,
             is_whole: true,
         }
     }
@@ -179,7 +183,8 @@ impl Printer {
         let keeps_lines = self.style.shares_streams || self.style.prefix || self.collected.is_some();
         let mut end = place.unfinished_line.iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1);
         if !keeps_lines || place.unfinished_line.len() - end > LONGEST_LINE {
-            end = place.unfinished_line.len();
+            end = place.unfinished_line.len()
+                - if self.tames { cut_character(&place.unfinished_line) } else { 0 };
         }
         let rest = place.unfinished_line.split_off(end);
         let lines = std::mem::replace(&mut place.unfinished_line, rest);
@@ -238,18 +243,30 @@ impl Printer {
 
     /// On another thread, so that a pager that has stopped reading does not keep Ctrl-C from being heard.
     async fn flush(&mut self) -> Result<()> {
-        let (runs, bar) = (std::mem::take(&mut self.unprinted), self.bar.clone());
+        let (runs, bar, tames) = (std::mem::take(&mut self.unprinted), self.bar.clone(), self.tames);
         let write_all = move || {
             runs.iter().try_for_each(|(stream, run)| match stream {
-                Stream::Stdout => write(std::io::stdout(), run, &bar),
-                Stream::Stderr => write(std::io::stderr(), run, &bar),
+                Stream::Stdout => write(std::io::stdout(), run, &bar, tames),
+                Stream::Stderr => write(std::io::stderr(), run, &bar, tames),
             })
         };
         Ok(tokio::task::spawn_blocking(write_all).await??)
     }
 }
 
-fn write(mut stream: impl Write + IsTerminal, run: &[u8], bar: &ProgressBar) -> std::io::Result<()> {
+/// How many of the last bytes may be the beginning of a character.
+fn cut_character(bytes: &[u8]) -> usize {
+    bytes[bytes.len().saturating_sub(4)..].utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len())
+}
+
+fn write(
+    mut stream: impl Write + IsTerminal,
+    run: &[u8],
+    bar: &ProgressBar,
+    tames: bool,
+) -> std::io::Result<()> {
+    let shown = (tames && stream.is_terminal()).then(|| tamed(run));
+    let run = shown.as_ref().map_or(run, String::as_bytes);
     // The bar's lock is not taken for a pipe, which may block for as long as its reader likes.
     if bar.is_hidden() || !stream.is_terminal() {
         return stream.write_all(run).and_then(|()| stream.flush());

@@ -7,6 +7,7 @@ use anyhow::Result;
 use comfy_table::{CellAlignment, Table, presets};
 use jiff::Timestamp;
 use ohm_bench::report;
+use ohm_bench::report::text::{escaped, is_active};
 use ohm_cellstate::Span;
 use serde::Serialize;
 
@@ -16,9 +17,13 @@ pub struct Output {
 }
 
 impl Output {
-    /// `text` must pass what users wrote through [`plain`], as [`table`] does.
+    /// Only the line breaks of `text` act on the terminal. What users wrote goes through [`plain`], as in a
+    /// [`table`], so that it cannot pass for a line of ours.
     pub fn print<T: Serialize>(self, document: &T, text: impl FnOnce(&T) -> String) -> Result<()> {
-        let text = if self.json { serde_json::to_string(document)? } else { text(document) };
+        let text = match self.json {
+            true => inert_json(serde_json::to_string(document)?),
+            false => escaped(&text(document), &['\n']).into(),
+        };
         if !text.is_empty() {
             writeln!(std::io::stdout().lock(), "{text}")?;
         }
@@ -46,16 +51,39 @@ pub fn note(message: impl Display) {
 
 /// Writes control characters, and those that reorder text, as escapes.
 pub fn plain(text: impl Display) -> String {
-    let is_active =
-        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    text.to_string().chars().fold(String::new(), |mut plain, c| {
+    escaped(&text.to_string(), &[]).into()
+}
+
+/// The same document. JSON must escape only some control characters, and terminals obey others too.
+fn inert_json(json: String) -> String {
+    if !json.contains(is_active) {
+        return json;
+    }
+    json.chars().fold(String::new(), |mut inert, c| {
         if is_active(c) {
-            plain.extend(c.escape_default())
+            inert += &format!("\\u{:04x}", u32::from(c))
         } else {
-            plain.push(c)
+            inert.push(c)
         }
-        plain
+        inert
     })
+}
+
+/// A task's output for the terminal of someone who need not trust it. It keeps its layout and its colours.
+pub fn tamed(output: &[u8]) -> String {
+    let output = String::from_utf8_lossy(output);
+    let (mut tamed, mut is_coloured) = (String::with_capacity(output.len()), false);
+    for (position, piece) in output.split('\x1b').enumerate() {
+        let after_numbers = |rest: &str| rest.chars().find(|c| !matches!(c, '0'..='9' | ';' | ':'));
+        if position > 0 {
+            let is_colour = piece.strip_prefix('[').and_then(after_numbers) == Some('m');
+            tamed += &escaped("\x1b", if is_colour { &['\x1b'] } else { &[] });
+            is_coloured |= is_colour;
+        }
+        tamed += &escaped(piece, &['\n', '\r', '\t']);
+    }
+    // Or it could hide what comes after it.
+    tamed + if is_coloured { "\x1b[0m" } else { "" }
 }
 
 /// A heading that starts with `>` has its column aligned to the right.
@@ -106,4 +134,19 @@ pub fn or_dash(value: Option<impl Display>) -> String {
 
 pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn output_keeps_its_colours_and_can_do_nothing_else() {
+        assert_eq!(tamed("é\ta\r\n".as_bytes()), "é\ta\r\n");
+        assert_eq!(tamed(b"\x1b[1;31mred"), "\x1b[1;31mred\x1b[0m");
+        assert_eq!(
+            tamed(b"\x1b[2J\x1b]52;c;eA==\x07\x1b[>4m\xc2\x9b6n\x9b\x1b"),
+            "\\u{1b}[2J\\u{1b}]52;c;eA==\\u{7}\\u{1b}[>4m\\u{9b}6n\u{fffd}\\u{1b}"
+        );
+    }
 }

@@ -20,4 +20,5 @@ mod sim;
 mod speculation;
 mod teams;
 mod tls;
+mod text;
 mod yarn;

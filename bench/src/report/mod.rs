@@ -4,8 +4,7 @@ mod bars;
 mod chart;
 mod plots;
 mod tables;
-
-use std::borrow::Cow;
+pub mod text;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
@@ -17,7 +16,7 @@ pub(crate) use self::tables::BACKUP_COLUMNS;
 pub use self::tables::{Table, csv, notes, tables};
 
 pub(crate) fn page(title: &str, body: Markup) -> String {
-    html! {
+    let page = html! {
         (DOCTYPE)
         html lang="en" {
             head {
@@ -28,19 +27,10 @@ pub(crate) fn page(title: &str, body: Markup) -> String {
             }
             body { h1 { (title) } (body) }
         }
-    }
-    .into_string()
+    };
+    text::escaped(&page.0, &['\n']).into()
 }
 
 pub(crate) fn facts(rows: &[(&str, String)]) -> Markup {
     html! { table { @for (name, value) in rows { tr { th { (name) } td { (value) } } } } }
-}
-
-/// A field of CSV that a spreadsheet will not take for a formula.
-pub(crate) fn as_text(field: &str) -> Cow<'_, str> {
-    if field.starts_with(['=', '+', '-', '@', '\t', '\r']) {
-        format!("'{field}").into()
-    } else {
-        field.into()
-    }
 }

@@ -6,7 +6,8 @@ use maud::{Markup, Render, html};
 use ohm_cellstate::{Name, RefusalKind};
 use serde_json::Value;
 
-use super::{Unit, as_text};
+use super::Unit;
+use super::text::csv_field;
 use crate::lab::{self, Outcome};
 use crate::sim::{QueueResult, RunResult, SchedulerResult, ThinkSource};
 use crate::study;
@@ -254,7 +255,7 @@ pub fn csv(outcomes: &[Outcome]) -> Result<Vec<u8>> {
         {
             Value::Array(_) | Value::Object(_) => None,
             Value::Null => Some((format!("{prefix}{key}"), String::new())),
-            Value::String(text) => Some((format!("{prefix}{key}"), as_text(&text).into())),
+            Value::String(text) => Some((format!("{prefix}{key}"), text)),
             number => Some((format!("{prefix}{key}"), number.to_string())),
         })
     };
@@ -268,16 +269,15 @@ pub fn csv(outcomes: &[Outcome]) -> Result<Vec<u8>> {
             .set
             .iter()
             .chain(&run.label.settings)
-            .map(|setting| (format!("set {}", setting.key), as_text(&setting.value).into()));
-        let row = [("scenario".into(), as_text(&run.label.scenario).into())].into_iter().chain(settings);
+            .map(|setting| (format!("set {}", setting.key), setting.value.clone()));
+        let row = [("scenario".into(), run.label.scenario.clone())].into_iter().chain(settings);
         let row = row.chain(figures(serde_json::to_value(run.result)?, ""));
         let row = row.chain(figures(serde_json::to_value(run.result.speculation.unwrap_or_default())?, ""));
         let (headings, values): (Vec<String>, Vec<String>) =
             row.chain(figures(serde_json::to_value(scheduler)?, "scheduler_")).unzip();
-        if number == 0 {
-            writer.write_record(headings)?;
+        for record in (number == 0).then_some(headings).into_iter().chain([values]) {
+            writer.write_record(record.iter().map(|field| csv_field(field).into_owned()))?;
         }
-        writer.write_record(values)?;
     }
     Ok(writer.into_inner()?)
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use ohm_cellstate::{AttemptId, Bytes, Change, Milli, Name, State, TaskIndex, Time};
 
 use super::seconds;
-use crate::report::as_text;
+use crate::report::text::csv_field;
 
 const UNWRITABLE: &str = "cannot write the attempts";
 const COLUMNS: [&str; 14] = [
@@ -94,9 +94,9 @@ impl<'a> AttemptLog<'a> {
     }
 
     fn write(&mut self, row: Started, ended: Option<Time>, outcome: &str) -> Result<()> {
-        let what = (as_text(&row.job), as_text(&row.stage), row.task.0, row.number);
+        let what = (csv_field(&row.job), csv_field(&row.stage), row.task.0, row.number);
         let place =
-            (as_text(&row.queue), as_text(&row.scheduler), as_text(&row.node), row.cpu.0, row.memory.0);
+            (csv_field(&row.queue), csv_field(&row.scheduler), csv_field(&row.node), row.cpu.0, row.memory.0);
         let times = (seconds(row.submitted), seconds(row.started), ended.map(seconds));
         self.writer.serialize((what, place, times, row.is_backup, outcome)).context(UNWRITABLE)
     }
