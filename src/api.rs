@@ -299,6 +299,8 @@ pub struct LogQuery {
     pub winners: bool,
     /// Tasks wait for this reader rather than overwrite what it has not read.
     pub pace: bool,
+    /// Of each stream, no more than its last so many bytes.
+    pub tail: Option<u64>,
 }
 
 /// One line of a stream of logs.

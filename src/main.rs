@@ -13,6 +13,7 @@ mod protocol;
 mod server;
 mod store;
 mod tls;
+mod web;
 mod yarn;
 
 #[global_allocator]

@@ -229,6 +229,8 @@ pub struct LogRead {
     pub attempt: AttemptId,
     /// For each stream, how much of it has been read or skipped.
     pub offsets: [u64; 2],
+    /// What lies further than this from the end of a stream is skipped.
+    pub tail: Option<u64>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -96,7 +96,7 @@ pub fn read(dir: &Path, reads: &[LogRead]) -> LogReply {
         for (stream, offset) in Stream::BOTH.into_iter().zip(read.offsets) {
             let found = |offset, data| reply.chunks.push(LogChunk { read: position, stream, offset, data });
             // A file that is missing or damaged has no more to give. The server knows how much that leaves out.
-            if read_stream(&path(dir, read.job, read.attempt, stream), offset, &mut room, found)
+            if read_stream(&path(dir, read.job, read.attempt, stream), offset, read.tail, &mut room, found)
                 .is_ok_and(|has_more| has_more)
             {
                 return reply;
@@ -111,11 +111,13 @@ pub fn read(dir: &Path, reads: &[LogRead]) -> LogReply {
 fn read_stream(
     path: &Path,
     mut offset: u64,
+    tail: Option<u64>,
     room: &mut u64,
     mut found: impl FnMut(u64, Bytes),
 ) -> io::Result<bool> {
     let file = File::open(path)?;
     let end = written(&file)?;
+    offset = offset.max(tail.map_or(0, |tail| end.saturating_sub(tail)));
     while offset < end && *room > 0 {
         offset = first_kept(offset, end);
         let (at, unbroken) = locate(offset);
@@ -185,7 +187,7 @@ mod tests {
 
         let (mut offset, mut gaps) = (0, Vec::new());
         while offset < total {
-            let request = LogRead { job: JobId(1), attempt: AttemptId(1), offsets: [offset, 0] };
+            let request = LogRead { job: JobId(1), attempt: AttemptId(1), offsets: [offset, 0], tail: None };
             for chunk in read(dir.path(), &[request]).chunks {
                 gaps.extend((chunk.offset != offset).then_some(offset..chunk.offset));
                 assert!(

@@ -64,7 +64,6 @@ impl Client {
         Ok(Self { http, access: access.into(), home, away_since: Mutex::default() })
     }
 
-    #[allow(dead_code)]
     pub fn url(&self) -> String {
         self.access.lock().url.clone()
     }

@@ -16,6 +16,7 @@ mod progress;
 mod run;
 mod serve;
 mod sim;
+mod ui;
 
 use std::io::ErrorKind;
 use std::path::PathBuf;
@@ -122,6 +123,8 @@ enum Command {
         #[arg(long, value_name = "DURATION", default_value = "15m")]
         since: Span,
     },
+    /// Print a link that opens the web page, signed in as you
+    Ui,
     /// Cordon, drain, resume or remove a node
     #[command(subcommand)]
     Node(NodeCommand),
@@ -264,6 +267,7 @@ async fn execute(command: Command, output: Output) -> Result<ExitCode> {
         Command::Queues => lists::queues(&client()?, output).await,
         Command::Schedulers => lists::schedulers(&client()?, output).await,
         Command::Conflicts { since } => lists::conflicts(&client()?, since, output).await,
+        Command::Ui => ui::print_link(&client()?, output).await,
         Command::Node(command) => {
             let (action, nodes, force) = match command {
                 NodeCommand::Cordon(nodes) => (NodeAction::Cordon, nodes, false),

@@ -155,7 +155,11 @@ impl Run {
         let show = async |job: &String| {
             let mut printer = Printer::new(style, bar.clone());
             printer
-                .read(&self.client, job, LogQuery { follow: true, all: true, winners: true, pace: true })
+                .read(
+                    &self.client,
+                    job,
+                    LogQuery { follow: true, all: true, winners: true, pace: true, tail: None },
+                )
                 .await?;
             Ok(printer.is_whole)
         };

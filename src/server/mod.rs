@@ -1,6 +1,7 @@
 //! The server: a cell, its scheduler threads, the recorder that makes it durable, and the HTTP API.
 
 mod access;
+mod activity;
 mod agent_socket;
 mod backups;
 mod conflicts;
@@ -11,6 +12,7 @@ mod links;
 mod listener;
 mod metrics;
 mod network;
+mod node_map;
 mod orders;
 mod overview;
 mod recorder;
@@ -70,6 +72,8 @@ struct App {
     recorder: RecorderHandle,
     schedulers: Schedulers,
     forecasts: forecasts::Turn,
+    activity: activity::Activity,
+    surveyor: node_map::Surveyor,
     metrics: Arc<Metrics>,
     /// As it was at the start.
     config: Config,
@@ -120,6 +124,8 @@ impl Server {
             recorder: handle,
             schedulers,
             forecasts: Default::default(),
+            activity: Default::default(),
+            surveyor: Default::default(),
             metrics,
             config,
             clock,
@@ -131,6 +137,7 @@ impl Server {
             desk,
             stopping: CancellationToken::new(),
         });
+        tokio::spawn(activity::record(app.clone()));
         let serve = listener::serve(listener, tls, http::router(app.clone()), app.stopping.clone());
         Ok(Self { app, http: tokio::spawn(serve), recorder })
     }

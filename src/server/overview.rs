@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
-use ohm_cellstate::{Amounts, Milli, NodeState, QueueId, Span, State, Time};
+use ohm_cellstate::{Amounts, Milli, NodeState, QueueId, Span, State, TaskCounts, Time};
 use ohm_schedulers::pool::Clock;
 
 use super::views::queue_views;
@@ -12,7 +12,7 @@ use crate::api::{QueueLoad, QueueView};
 use crate::store::Size;
 
 /// Building one looks at every node and job. After one that took a time t, the next waits this many t.
-const COST_RATIO: i64 = 50;
+pub const COST_RATIO: u32 = 50;
 /// One that is quicker to build than this is always built, so a small cell's is never behind.
 const NEGLIGIBLE: Span = Span(20);
 
@@ -22,6 +22,9 @@ pub struct Overview {
     pub used: Amounts,
     pub nodes: BTreeMap<NodeState, u64>,
     pub queues: Vec<QueueView>,
+    /// These two are of the jobs that have not finished.
+    pub jobs: usize,
+    pub tasks: TaskCounts,
     pub holds: usize,
     pub stored: Size,
 }
@@ -32,9 +35,10 @@ impl Overview {
         let mut nodes = BTreeMap::new();
         state.room().nodes().for_each(|(_, node)| *nodes.entry(node.status.state()).or_default() += 1);
         let mut loads = vec![QueueLoad::default(); layout.queue_slots()];
-        let demands = state.demands();
+        let (demands, mut tasks) = (state.demands(), TaskCounts::default());
         for job in state.jobs() {
             let counts = job.counts();
+            tasks += counts;
             for (queue, _) in layout.ancestry(job.queue) {
                 let load = &mut loads[queue.index()];
                 (load.jobs, load.running, load.pending) =
@@ -66,10 +70,18 @@ impl Overview {
             used: ledger.used(QueueId::ROOT).clone(),
             nodes,
             queues,
+            jobs: state.jobs().len(),
+            tasks,
             holds: state.room().holds().len(),
             stored,
         }
     }
+}
+
+/// Of CPU, memory and GPU; `None` for one of which there is none.
+pub fn percents_used(used: &Amounts, capacity: &Amounts) -> [Option<f64>; 3] {
+    [(used.cpu.0, capacity.cpu.0), (used.memory.0, capacity.memory.0), (used.gpu.0, capacity.gpu.0)]
+        .map(|(used, total)| (total > 0).then(|| 100.0 * used as f64 / total as f64))
 }
 
 #[derive(Default)]
@@ -94,7 +106,7 @@ impl Publisher {
         if self.next_deadline() <= began {
             self.published.store(Arc::new(Overview::of(state, stored)));
             let excess = (clock.now() - began).0 - NEGLIGIBLE.0;
-            (self.is_behind, self.not_before) = (false, began + Span(excess.max(0) * COST_RATIO));
+            (self.is_behind, self.not_before) = (false, began + Span(excess.max(0) * i64::from(COST_RATIO)));
         }
     }
 }

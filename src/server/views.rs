@@ -1,7 +1,8 @@
 //! Builds the API's documents from the durable state.
 
 use ohm_cellstate::{
-    Attempt, Bound, Exit, Layout, NodeId, QueueId, StageId, State, TaskCounts, TaskId, TaskPhase, WorkState,
+    Attempt, Bound, Exit, Layout, NodeId, QueueId, Stage, StageId, State, TaskCounts, TaskId, TaskIndex,
+    TaskPhase, WorkState,
 };
 
 use super::backups;
@@ -12,21 +13,28 @@ use crate::api::{
 };
 use crate::store::{PastAttempt, Store};
 
-const ATTEMPTS_SHOWN: usize = 20;
+pub const ATTEMPTS_SHOWN: usize = 20;
 const SYNOPSIS_LENGTH: usize = 30;
 
 pub fn task_state(state: &State, found: &Found<'_>, task: TaskId) -> WorkState {
-    match found.job.stage(task.stage).phase(task.index) {
+    let live = state.attempts_of(task.stage_id()).filter(|attempt| attempt.task == task);
+    state_of(found.job.stage(task.stage), task.index, live)
+}
+
+/// `live` are the task's own attempts.
+pub fn state_of<'a>(
+    stage: &Stage,
+    task: TaskIndex,
+    live: impl IntoIterator<Item = &'a Attempt>,
+) -> WorkState {
+    match stage.phase(task) {
         TaskPhase::Waiting | TaskPhase::Delayed(_) => WorkState::Pending,
         TaskPhase::Aborted(abort) => abort.state(),
-        TaskPhase::Placed => {
-            match state.attempts_of(task.stage_id()).find(|attempt| attempt.task == task && attempt.counts())
-            {
-                Some(attempt) if attempt.is_queued => WorkState::Pending,
-                Some(_) => WorkState::Running,
-                None => WorkState::Succeeded,
-            }
-        }
+        TaskPhase::Placed => match live.into_iter().find(|attempt| attempt.counts()) {
+            Some(attempt) if attempt.is_queued => WorkState::Pending,
+            Some(_) => WorkState::Running,
+            None => WorkState::Succeeded,
+        },
     }
 }
 
@@ -132,7 +140,7 @@ pub fn job_view(durable: &Durable<'_>, found: &Found<'_>) -> Result<JobView, Pro
     })
 }
 
-fn past_attempt_view(found: &Found<'_>, attempt: PastAttempt) -> AttemptView {
+pub fn past_attempt_view(found: &Found<'_>, attempt: PastAttempt) -> AttemptView {
     let usage = attempt.report.usage;
     let exit_code = match attempt.report.exit {
         Exit::Code(code) => Some(code),
@@ -163,7 +171,7 @@ fn past_attempt_view(found: &Found<'_>, attempt: PastAttempt) -> AttemptView {
     }
 }
 
-fn live_attempt_view(durable: &Durable<'_>, found: &Found<'_>, attempt: &Attempt) -> AttemptView {
+pub fn live_attempt_view(durable: &Durable<'_>, found: &Found<'_>, attempt: &Attempt) -> AttemptView {
     let sample = durable
         .links
         .of(attempt.charge.node)

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use ohm_cellstate::{
-    Archive, AttemptId, Fate, Job, JobId, Name, Outcome, Program, Report, State, TaskId, Time, WorkState,
+    Archive, AttemptId, Fate, Job, JobId, Name, Outcome, Program, Report, State, Target, TaskId, Time,
+    WorkState,
 };
 use rusqlite::{Connection, OptionalExtension, Params, Row, params};
 use serde::de::DeserializeOwned;
@@ -224,21 +225,29 @@ impl Store {
     }
 
     /// A job's attempts that wrote something, in the order in which they ended, from after `cursor`, which moves on.
+    /// Where the target is one task, only its own.
     /// Each comes with whether it is the one that stands for its task.
     pub fn attempts_with_output(
         &self,
-        job: JobId,
+        target: Target,
         cursor: &mut u64,
         limit: usize,
     ) -> Result<Vec<(PastAttempt, bool)>> {
-        let sql = "SELECT body, sequence, NOT is_undecided AND NOT EXISTS (
+        let (stage, task) = target.stage.zip(target.task).map(|(stage, task)| (stage.0, task.0)).unzip();
+        let (index, narrowing) = match task {
+            Some(_) => ("attempts_by_task", "stage = ?4 AND task = ?5"),
+            None => ("attempts_with_output", "?4 IS NULL AND ?5 IS NULL"),
+        };
+        let sql = &format!(
+            "SELECT body, sequence, NOT is_undecided AND NOT EXISTS (
                 SELECT 1 FROM attempts later
                 WHERE (later.job, later.stage, later.task) = (own.job, own.stage, own.task)
                     AND later.sequence > own.sequence AND NOT later.is_undecided)
-            FROM attempts own INDEXED BY attempts_with_output
-            WHERE job = ? AND has_output AND sequence > ? ORDER BY sequence LIMIT ?";
+            FROM attempts own INDEXED BY {index}
+            WHERE job = ?1 AND has_output AND sequence > ?2 AND {narrowing} ORDER BY sequence LIMIT ?3"
+        );
         let after = *cursor;
-        self.rows(sql, params![job.0, after, limit], |row| {
+        self.rows(sql, params![target.job.0, after, limit, stage, task], |row| {
             *cursor = row.get(1)?;
             Ok((decoded(row, 0)?, row.get(2)?))
         })

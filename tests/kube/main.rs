@@ -5,6 +5,9 @@ mod answers;
 #[allow(dead_code, reason = "what concerns agents is of no use here")]
 #[path = "../e2e/cluster.rs"]
 mod binary;
+#[allow(dead_code, reason = "the tests of the page itself use the rest")]
+#[path = "../e2e/browser.rs"]
+mod browser;
 mod cluster;
 mod deploy;
 mod differential;
@@ -12,6 +15,7 @@ mod faults;
 mod gangs;
 mod manifests;
 mod ohm;
+mod page;
 mod pods;
 mod preemption;
 mod queues;

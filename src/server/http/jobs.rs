@@ -88,7 +88,7 @@ fn shown_to(mut view: JobView, job: &Job, caller: &Caller, durable: &Durable<'_>
 }
 
 /// An exit is written as what happened, and after a colon, whatever the node said of it.
-fn drop_cause(exit: &mut String) {
+pub fn drop_cause(exit: &mut String) {
     exit.truncate(exit.find(':').unwrap_or(exit.len()));
 }
 

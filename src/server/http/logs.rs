@@ -68,6 +68,7 @@ pub async fn stream(
     };
     let (job, target) = app.recorder.read(find).await?;
     require!(!query.pace || target.is_whole_job(), "pace", "is only for a whole job");
+    require!(query.tail != Some(0), "tail", "must be more than 0");
     let (output, body) = json_lines();
     let reader = Reader {
         app: app.clone(),
@@ -78,6 +79,7 @@ pub async fn stream(
         offsets: FxHashMap::default(),
         away_since: FxHashMap::default(),
         paces: query.pace,
+        tail: query.tail,
     };
     tokio::spawn(async move {
         tokio::select! {
@@ -125,6 +127,7 @@ struct Reader {
     /// The nodes that have had no link when they were last asked.
     away_since: FxHashMap<Name, Instant>,
     paces: bool,
+    tail: Option<u64>,
 }
 
 impl Reader {
@@ -186,7 +189,7 @@ impl Reader {
         loop {
             let mut cursor = self.cursor;
             let read = move |durable: &mut Durable<'_>| {
-                let page = durable.store.attempts_with_output(target.job, &mut cursor, HISTORY_PAGE)?;
+                let page = durable.store.attempts_with_output(target, &mut cursor, HISTORY_PAGE)?;
                 let (is_last, mut survey) = (page.len() < HISTORY_PAGE, Survey::default());
                 for (past, stands_for_task) in page.into_iter().filter(|(past, _)| target.covers(past.task)) {
                     let size = Some(past.report.usage.output.0 as u64);
@@ -246,7 +249,12 @@ impl Reader {
             let offsets = |source: &Source| self.offsets.get(&source.attempt).copied().unwrap_or_default();
             let reads: Vec<_> = sources
                 .iter()
-                .map(|source| LogRead { job: self.job.id, attempt: source.attempt, offsets: offsets(source) })
+                .map(|source| LogRead {
+                    job: self.job.id,
+                    attempt: source.attempt,
+                    offsets: offsets(source),
+                    tail: self.tail,
+                })
                 .collect();
             let (link, may_return) = self.link(&first.node).await?;
             let reply = match link {

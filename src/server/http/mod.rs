@@ -1,5 +1,6 @@
 //! The routes, and who may call them.
 
+mod cell;
 mod cluster;
 mod export;
 mod guard;
@@ -11,6 +12,7 @@ mod problem;
 mod reload;
 mod sessions;
 mod submit;
+mod tasks;
 mod tokens;
 
 use std::convert::Infallible;
@@ -44,7 +46,7 @@ type Routes = OpenApiRouter<Arc<App>>;
 
 /// The routes that need no token.
 fn open() -> Routes {
-    probes().merge(sessions::open())
+    probes().merge(sessions::open()).merge(crate::web::routes().into())
 }
 
 /// Every other route is here, under the right that it needs.
@@ -54,6 +56,8 @@ fn needing(right: Right) -> Routes {
         Right::Identify => sessions::anyone(),
         Right::Read => routes
             .merge(sessions::readers())
+            .merge(cell::readers())
+            .merge(tasks::readers())
             .route("/v1/jobs", get(jobs::list))
             .route("/v1/jobs/{target}", get(jobs::status))
             .route("/v1/jobs/{target}/why", get(jobs::why))

@@ -15,7 +15,9 @@ use crate::server::App;
 pub async fn admit(State(app): Shared, request: Request, next: Next) -> Result<Response, Problem> {
     let Some(desk) = &app.desk else { return Ok(next.run(request).await) };
     let advice = match Vec::from_iter(request.uri().path().split('/').skip(2))[..] {
-        ["reload" | "whoami" | "tickets" | "sessions" | "audit"] => return Ok(next.run(request).await),
+        ["reload" | "cell" | "whoami" | "tickets" | "sessions" | "audit"] => {
+            return Ok(next.run(request).await);
+        }
         ["tokens", ..] => "it has nowhere to keep tokens, so it has only the one in access.json",
         ["jobs", _, "logs"] => "use `kubectl logs`",
         ["export"] => "it keeps no history",
