@@ -230,7 +230,8 @@ pub fn scheduler_table(schedulers: &[SchedulerView]) -> String {
         let has_placed = scheduler.placements > 0;
         [
             scheduler.name.to_string(),
-            scheduler.policy.clone(),
+            scheduler.policy.clone()
+                + if scheduler.connected == Some(false) { " (not connected)" } else { "" },
             scheduler.threads.to_string(),
             scheduler.placements.to_string(),
             scheduler.transactions.to_string(),

@@ -74,6 +74,7 @@ pub async fn run(args: RunArgs, output: Output) -> Result<ExitCode> {
         }
     }
     let mut config = Config::load(args.config.as_deref())?;
+    super::sim::note_stand_ins([&config.lineup]);
     // The tasks end with this process anyway, and a run that is suspended for a while should not lose them.
     config.terms.lease = MAX_SPAN;
     let dir =

@@ -1,5 +1,6 @@
 //! `ohm sim`.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
@@ -15,6 +16,7 @@ use ohm_bench::scenario::{Scenario, ScenarioFile, Setting, Sweep, with_settings}
 use ohm_bench::sim::{Observers, Plan};
 use ohm_bench::trace::{Format, Trace};
 use ohm_cellstate::{Invalid, require};
+use ohm_schedulers::{Lineup, PolicyName};
 use strum::VariantNames;
 
 use super::output::{Output, counted, note, plain, titled_tables};
@@ -99,6 +101,7 @@ pub fn simulate(args: SimArgs, output: Output) -> Result<()> {
         })
     };
     let cases = scenarios.into_iter().map(case).collect::<Result<Vec<_>, Invalid>>()?;
+    bar.suspend(|| note_stand_ins(cases.iter().map(|case| &case.plan.lineup)));
     let inputs = [&args.scenarios[..], &args.trace].concat();
     let attempts = args.attempts.as_deref().map(|path| create(path, &inputs)).transpose()?;
     let page = Page::create(args.report, &inputs)?;
@@ -128,6 +131,15 @@ pub fn simulate(args: SimArgs, output: Output) -> Result<()> {
         began.elapsed().as_secs_f64()
     ));
     Ok(())
+}
+
+/// For a cell to which no outside process can connect.
+pub fn note_stand_ins<'a>(lineups: impl IntoIterator<Item = &'a Lineup>) {
+    let outside = lineups.into_iter().flat_map(Lineup::schedulers).filter(|spec| spec.is_outside());
+    for name in BTreeSet::from_iter(outside.map(|spec| &spec.name)) {
+        let policy = PolicyName::default();
+        note(format_args!("ohm: scheduler {name:?} is an outside process, so `{policy}` stands in for it"));
+    }
 }
 
 fn print(outcomes: &[Outcome], as_csv: bool, output: Output) -> Result<()> {

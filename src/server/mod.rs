@@ -14,6 +14,7 @@ mod metrics;
 mod network;
 mod node_map;
 mod orders;
+mod outside;
 mod overview;
 mod recorder;
 mod rendezvous;
@@ -41,7 +42,7 @@ pub use self::metrics::register;
 use self::network::Exposure;
 pub use self::network::Network;
 use self::recorder::{Journal, Recorder, RecorderHandle};
-use self::schedulers::Schedulers;
+use self::schedulers::{Outside, Schedulers};
 pub use self::views::queue_views;
 use crate::config::Config;
 use crate::home::{Access, Home};
@@ -99,6 +100,7 @@ impl Server {
     pub async fn start(options: ServerOptions) -> Result<Self> {
         let ServerOptions { home, config, network, purpose } = options;
         let (is_embedded, dir) = (matches!(purpose, Purpose::Embedded), home.server_dir());
+        let outside = Outside::of(&purpose);
         let ((store, state), desk) = match purpose {
             Purpose::Lasting => (Store::open(&dir, Durability::Synced)?, None),
             Purpose::Embedded => (Store::open(&dir, Durability::Scratch)?, None),
@@ -117,7 +119,8 @@ impl Server {
         let (journal, batches) = Journal::new(metrics.clone(), desk.clone());
         let shared = SharedCell::new(cell, clock, journal.clone());
         let (recorder, handle) = Recorder::new(shared.clone(), journal, batches, store, state, &config)?;
-        let schedulers = Schedulers::start(shared, metrics.clone(), config.lineup.clone(), seatings)?;
+        let schedulers =
+            Schedulers::start(shared, metrics.clone(), config.lineup.clone(), seatings, outside)?;
         let recorder = tokio::task::spawn_blocking(|| recorder.run());
 
         let app = Arc::new(App {

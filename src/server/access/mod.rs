@@ -82,7 +82,6 @@ impl Caller {
         })
     }
 
-    #[allow(dead_code)]
     pub fn check_scheduler(&self, scheduler: &str) -> Result<(), Problem> {
         let may = self.role == Role::Admin || self.role == Role::Scheduler && *self.name == *scheduler;
         may.then_some(()).ok_or_else(|| {

@@ -24,6 +24,17 @@ const USUAL_WINDOW: Span = Span::from_secs(7 * 86_400);
 /// About how many jobs and attempts one read of the database covers.
 const ROWS_PER_READ: usize = 4096;
 
+/// Export the history as a trace for `ohm sim`
+///
+/// `since` is 7 days by default.
+#[utoipa::path(
+    get,
+    path = "/v1/export",
+    tag = "server",
+    operation_id = "export_history",
+    params(SinceQuery),
+    responses((status = OK, body = Object, content_type = "application/x-ndjson", description = "A record on each line")),
+)]
 pub async fn stream(
     State(app): Shared,
     InQuery(query): InQuery<SinceQuery>,

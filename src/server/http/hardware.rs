@@ -8,6 +8,14 @@ use super::Shared;
 use crate::api::{ClusterView, Clusters, Problem, Scores};
 use crate::server::recorder::Durable;
 
+/// List the groups of nodes with like hardware
+#[utoipa::path(
+    get,
+    path = "/v1/clusters",
+    tag = "nodes",
+    operation_id = "list_clusters",
+    responses((status = OK, body = Clusters)),
+)]
 pub async fn clusters(State(app): Shared) -> Result<Json<Clusters>, Problem> {
     let members = |durable: &mut Durable<'_>| {
         let members = durable.state.room().nodes().filter(|(_, node)| node.status.is_member());

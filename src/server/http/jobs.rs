@@ -10,6 +10,7 @@ use ohm_cellstate::{Job, JobId, Rejected, Span, Target, WorkState, require};
 use ohm_schedulers::Reason;
 use serde::Deserialize;
 use tokio::time::Instant;
+use utoipa::IntoParams;
 
 use super::problem::{Body, InPath, InQuery};
 use super::{Shared, pods};
@@ -27,19 +28,38 @@ const AWAIT_LOSERS: Duration = Duration::from_millis(250);
 const DEFAULT_LISTED: usize = 100;
 const MOST_LISTED: usize = 10_000;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+pub struct TargetPath {
+    /// A job, a stage or a task: `7`, `7.3`, `7.map` or `7.map.3`. `last` is the caller's latest job.
+    pub target: String,
+}
+
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
 pub struct StatusQuery {
+    /// Answer as soon as it gets as far as `until`, or after this long; at most 5 minutes.
+    #[param(inline)]
     wait: Option<Span>,
+    #[param(inline)]
     #[serde(default)]
     until: Until,
 }
 
-/// With `wait`, it answers as soon as the target gets as far as `until`, or when the time is up.
+/// Show a job, a stage or a task
+#[utoipa::path(
+    get,
+    path = "/v1/jobs/{target}",
+    tag = "jobs",
+    operation_id = "get_job",
+    params(TargetPath, StatusQuery),
+    responses((status = OK, body = JobView)),
+)]
 pub async fn status(
     State(app): Shared,
     caller: Caller,
-    InPath(mut target): InPath<String>,
+    InPath(TargetPath { mut target }): InPath<TargetPath>,
     InQuery(query): InQuery<StatusQuery>,
 ) -> Result<Json<JobView>, Problem> {
     match pods::locate(&app, &target).await? {
@@ -92,16 +112,29 @@ pub fn drop_cause(exit: &mut String) {
     exit.truncate(exit.find(':').unwrap_or(exit.len()));
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
 pub struct ListQuery {
+    #[param(inline)]
     state: Option<WorkState>,
     queue: Option<String>,
+    /// The last id of one page gives the next.
+    #[param(inline)]
     before: Option<JobId>,
+    /// 100 by default, and from 1 to 10,000.
     limit: Option<usize>,
 }
 
-/// The newest first. `before` takes the last id of one page to give the next.
+/// List jobs, newest first
+#[utoipa::path(
+    get,
+    path = "/v1/jobs",
+    tag = "jobs",
+    operation_id = "list_jobs",
+    params(ListQuery),
+    responses((status = OK, body = Vec<JobView>)),
+)]
 pub async fn list(
     State(app): Shared,
     caller: Caller,
@@ -142,17 +175,28 @@ pub async fn list(
     app.recorder.read(read).await.map(Json)
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
 pub struct WhyQuery {
+    /// Add when its next tasks should start, if any wait and that can be told.
     #[serde(default)]
     forecast: bool,
 }
 
+/// Say why its tasks are where they are
+#[utoipa::path(
+    get,
+    path = "/v1/jobs/{target}/why",
+    tag = "jobs",
+    operation_id = "explain_job",
+    params(TargetPath, WhyQuery),
+    responses((status = OK, body = Why)),
+)]
 pub async fn why(
     State(app): Shared,
     caller: Caller,
-    InPath(mut target): InPath<String>,
+    InPath(TargetPath { mut target }): InPath<TargetPath>,
     InQuery(query): InQuery<WhyQuery>,
 ) -> Result<Json<Why>, Problem> {
     let pod = match pods::locate(&app, &target).await? {
@@ -186,10 +230,19 @@ pub async fn why(
     Ok(Json(why))
 }
 
+/// Cancel a job, a stage or a task
+#[utoipa::path(
+    post,
+    path = "/v1/jobs/{target}/cancel",
+    tag = "jobs",
+    operation_id = "cancel_job",
+    params(TargetPath),
+    responses((status = OK, body = JobView)),
+)]
 pub async fn cancel(
     State(app): Shared,
     caller: Caller,
-    InPath(target): InPath<String>,
+    InPath(TargetPath { target }): InPath<TargetPath>,
 ) -> Result<Json<JobView>, Problem> {
     let cancel = |editor: &mut Editor<'_>, target: Target| {
         let archive = editor.store().archive_around(target.job, editor.state(), false)?;
@@ -198,10 +251,19 @@ pub async fn cancel(
     act(app, caller, Action::Cancel, target, cancel, view_of).await
 }
 
+/// Run again what has failed or was cancelled
+#[utoipa::path(
+    post,
+    path = "/v1/jobs/{target}/retry",
+    tag = "jobs",
+    operation_id = "retry_job",
+    params(TargetPath),
+    responses((status = OK, body = Submitted, description = "The jobs that wait again")),
+)]
 pub async fn retry(
     State(app): Shared,
     caller: Caller,
-    InPath(target): InPath<String>,
+    InPath(TargetPath { target }): InPath<TargetPath>,
 ) -> Result<Json<Submitted>, Problem> {
     let users = app.clone();
     let retry = move |editor: &mut Editor<'_>, target: Target| {
@@ -215,10 +277,20 @@ pub async fn retry(
         .await
 }
 
+/// Change a service's number of tasks
+#[utoipa::path(
+    post,
+    path = "/v1/jobs/{target}/scale",
+    tag = "jobs",
+    operation_id = "scale_job",
+    params(TargetPath),
+    request_body = Scale,
+    responses((status = OK, body = JobView)),
+)]
 pub async fn scale(
     State(app): Shared,
     caller: Caller,
-    InPath(target): InPath<String>,
+    InPath(TargetPath { target }): InPath<TargetPath>,
     body: Body,
 ) -> Result<Json<JobView>, Problem> {
     let Scale { count } = body.parse()?;

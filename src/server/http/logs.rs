@@ -14,6 +14,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::jobs::TargetPath;
 use super::problem::{InPath, InQuery};
 use super::{Shared, json_lines};
 use crate::api::{LogData, LogLine, LogQuery, Problem};
@@ -55,10 +56,19 @@ async fn keep_pacing(app: &App, target: Target) {
     }
 }
 
+/// Read or follow tasks' output
+#[utoipa::path(
+    get,
+    path = "/v1/jobs/{target}/logs",
+    tag = "jobs",
+    operation_id = "read_logs",
+    params(TargetPath, LogQuery),
+    responses((status = OK, body = LogLine, content_type = "application/x-ndjson", description = "One on each line")),
+)]
 pub async fn stream(
     State(app): Shared,
     caller: Caller,
-    InPath(target): InPath<String>,
+    InPath(TargetPath { target }): InPath<TargetPath>,
     InQuery(query): InQuery<LogQuery>,
 ) -> Result<impl IntoResponse, Problem> {
     let find = move |durable: &mut Durable<'_>| {

@@ -7,6 +7,8 @@ mod guard;
 mod hardware;
 mod jobs;
 mod logs;
+mod openapi;
+mod outside;
 mod pods;
 mod problem;
 mod reload;
@@ -18,6 +20,7 @@ mod tokens;
 use std::convert::Infallible;
 use std::sync::Arc;
 
+use axum::Router;
 use axum::body::Body;
 use axum::extract::ws::rejection::WebSocketUpgradeRejection;
 use axum::extract::{State, WebSocketUpgrade};
@@ -25,12 +28,8 @@ use axum::http::header::CONTENT_TYPE;
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
-use axum::{Json, Router};
 use strum::VariantArray;
 use tokio::sync::{Semaphore, mpsc};
-use utoipa::openapi::OpenApi;
-use utoipa::openapi::security::SecurityRequirement;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -58,28 +57,28 @@ fn needing(right: Right) -> Routes {
             .merge(sessions::readers())
             .merge(cell::readers())
             .merge(tasks::readers())
-            .route("/v1/jobs", get(jobs::list))
-            .route("/v1/jobs/{target}", get(jobs::status))
-            .route("/v1/jobs/{target}/why", get(jobs::why))
-            .route("/v1/nodes", get(cluster::nodes))
-            .route("/v1/clusters", get(hardware::clusters))
-            .route("/v1/queues", get(cluster::queues))
-            .route("/v1/schedulers", get(cluster::schedulers))
-            .route("/v1/conflicts", get(cluster::conflicts)),
+            .routes(routes!(jobs::list))
+            .routes(routes!(jobs::status))
+            .routes(routes!(jobs::why))
+            .routes(routes!(cluster::nodes))
+            .routes(routes!(hardware::clusters))
+            .routes(routes!(cluster::queues))
+            .routes(routes!(cluster::schedulers))
+            .routes(routes!(cluster::conflicts)),
         Right::Work => routes
-            .route("/v1/jobs", post(submit::one))
-            .route("/v1/submissions", post(submit::several))
-            .route("/v1/forecasts", post(submit::dry_run))
-            .route("/v1/jobs/{target}/logs", get(logs::stream))
-            .route("/v1/jobs/{target}/cancel", post(jobs::cancel))
-            .route("/v1/jobs/{target}/retry", post(jobs::retry))
-            .route("/v1/jobs/{target}/scale", post(jobs::scale)),
+            .routes(routes!(submit::one))
+            .routes(routes!(submit::several))
+            .routes(routes!(submit::dry_run))
+            .routes(routes!(logs::stream))
+            .routes(routes!(jobs::cancel))
+            .routes(routes!(jobs::retry))
+            .routes(routes!(jobs::scale)),
         Right::Administer => routes
             .merge(tokens::admins())
-            .route("/v1/nodes/{name}/{action}", post(cluster::act_on_node))
-            .route("/v1/export", get(export::stream))
-            .route("/v1/reload", post(reload::reload)),
-        Right::Schedule => routes,
+            .routes(routes!(cluster::act_on_node))
+            .routes(routes!(export::stream))
+            .routes(routes!(reload::reload)),
+        Right::Schedule => outside::routes(),
         Right::Join => routes.routes(routes!(admit_agent)),
     }
 }
@@ -89,18 +88,16 @@ pub fn router(app: Arc<App>) -> Router {
         (Arc::new(Semaphore::new(MOST_REQUESTS)), open().split_for_parts());
     for &right in Right::VARIANTS {
         let (mut routes, mut described) = needing(right).split_for_parts();
-        if routes.has_routes() {
-            if app.desk.is_some() && right != Right::Join {
-                routes = routes.route_layer(from_fn_with_state(app.clone(), pods::admit));
-            }
-            let guard = Guard { app: app.clone(), right, places: places.clone() };
-            router = router.merge(routes.route_layer(from_fn_with_state(guard, guard::admit)));
+        if app.desk.is_some() && right != Right::Join {
+            routes = routes.route_layer(from_fn_with_state(app.clone(), pods::admit));
         }
-        state_right(&mut described, right);
+        let guard = Guard { app: app.clone(), right, places: places.clone() };
+        router = router.merge(routes.route_layer(from_fn_with_state(guard, guard::admit)));
+        openapi::state_right(&mut described, right);
         document.merge(described);
     }
     router
-        .route("/openapi.json", get(async move || Json(document)))
+        .route("/openapi.json", openapi::serve(document))
         .fallback(async |uri: Uri| {
             Problem::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path()))
         })
@@ -111,20 +108,8 @@ pub fn router(app: Arc<App>) -> Router {
         .with_state(app)
 }
 
-fn state_right(document: &mut OpenApi, right: Right) {
-    for path in document.paths.paths.values_mut() {
-        let operations = [&mut path.get, &mut path.put, &mut path.post, &mut path.delete, &mut path.patch];
-        for operation in operations.into_iter().flatten() {
-            operation.security = Some(vec![SecurityRequirement::new("token", [right.to_string()])]);
-        }
-    }
-}
-
 pub fn probes() -> Routes {
-    Routes::default()
-        .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(ready))
-        .route("/metrics", get(metrics))
+    Routes::default().routes(routes!(alive)).routes(routes!(ready)).routes(routes!(metrics))
 }
 
 /// An agent's WebSocket
@@ -156,7 +141,21 @@ fn json_lines() -> (mpsc::Sender<Vec<u8>>, Response) {
     (output, ([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(body)).into_response())
 }
 
-/// Ready means that a change could be made durable now. A standby is ready, or a rollout would wait for it for ever.
+/// Say that the server is alive
+#[utoipa::path(get, path = "/healthz", tag = "server", responses((status = OK, body = String)))]
+async fn alive() -> &'static str {
+    "ok\n"
+}
+
+/// Say whether a change could be made durable now
+///
+/// A standby is ready, or a rollout would wait for it for ever.
+#[utoipa::path(
+    get,
+    path = "/readyz",
+    tag = "server",
+    responses((status = OK, body = String)),
+)]
 async fn ready(State(app): Shared) -> Result<&'static str, Problem> {
     match app.desk.as_ref().map(|desk| desk.role()) {
         Some(kube::Role::Standby) => Ok("standby\n"),
@@ -165,6 +164,13 @@ async fn ready(State(app): Shared) -> Result<&'static str, Problem> {
     }
 }
 
+/// Read the metrics, in Prometheus's text format
+#[utoipa::path(
+    get,
+    path = "/metrics",
+    tag = "server",
+    responses((status = OK, body = String)),
+)]
 async fn metrics(State(app): Shared) -> Result<impl IntoResponse, Problem> {
     Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], app.metrics.render(&app.recorder.overview.load())?))
 }

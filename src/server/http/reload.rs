@@ -11,6 +11,13 @@ use crate::config::Config;
 use crate::server::access::Caller;
 use crate::server::recorder::Editor;
 
+/// Read the configuration again
+#[utoipa::path(
+    post,
+    path = "/v1/reload",
+    tag = "server",
+    responses((status = OK, body = Reloaded, description = "It is in force")),
+)]
 pub async fn reload(State(app): Shared, caller: Caller) -> Result<Json<Reloaded>, Problem> {
     let no_file =
         || Rejected::Conflict("the server was started without --config, so it has no file to read".into());

@@ -25,6 +25,16 @@ const MOST_WARNINGS: usize = 100;
 
 type Parse = fn(&Body) -> Result<Vec<JobRequest>, Invalid>;
 
+/// Submit a job
+#[utoipa::path(
+    post,
+    path = "/v1/jobs",
+    tag = "jobs",
+    operation_id = "submit_job",
+    params(("Idempotency-Key" = Option<String>, Header, nullable = false, description = "A repeat gets the first answer's id")),
+    request_body = JobRequest,
+    responses((status = CREATED, body = SubmittedOne, description = "It is on disk")),
+)]
 pub async fn one(
     State(app): Shared,
     caller: Caller,
@@ -36,6 +46,16 @@ pub async fn one(
     Ok((StatusCode::CREATED, Json(SubmittedOne { id: ids[0], warnings })))
 }
 
+/// Submit several jobs, all or none
+#[utoipa::path(
+    post,
+    path = "/v1/submissions",
+    tag = "jobs",
+    operation_id = "submit_jobs",
+    params(("Idempotency-Key" = Option<String>, Header, nullable = false, description = "A repeat gets the first answer's ids")),
+    request_body = Submission,
+    responses((status = CREATED, body = Submitted, description = "They are on disk")),
+)]
 pub async fn several(
     State(app): Shared,
     caller: Caller,
@@ -67,7 +87,17 @@ async fn submit(
         .await
 }
 
-/// Submits to a copy of the cell.
+/// Say when and where jobs would start
+///
+/// They are submitted only to a copy of the cell. One forecast runs at a time, and a wait of 2 s for that gets 429.
+#[utoipa::path(
+    post,
+    path = "/v1/forecasts",
+    tag = "jobs",
+    operation_id = "forecast_jobs",
+    request_body = Submission,
+    responses((status = OK, body = DryRun)),
+)]
 pub async fn dry_run(State(app): Shared, caller: Caller, body: Body) -> Result<Json<DryRun>, Problem> {
     let specs = validated(body, parse_several, caller.account(&app.owner).cloned()).await?;
     let read = |durable: &Durable<'_>| Ok((durable.store.archive_of(parents(&specs))?, specs));
