@@ -14,8 +14,8 @@ use crate::report::{self, Chart, Series, Table, Unit};
 use crate::scenario::{Setting, with_settings};
 use crate::sim::{Plan, SchedulerResult};
 
-const W1: &str = include_str!("../../examples/scenarios/w1.toml");
-const W2: &str = include_str!("../../examples/scenarios/w2.toml");
+const W1: &str = include_str!("../scenarios/w1.toml");
+const W2: &str = include_str!("../scenarios/w2.toml");
 const SCHEDULERS: [&str; 2] = ["Batch", "Service"];
 const BATCH: usize = 0;
 const SERVICE: usize = 1;

@@ -35,13 +35,13 @@ pub(crate) const SHAPED: Workload = Workload { is_random: true, ..TRACE };
 pub(crate) const YAHOO: &[&str] = &["YH1_sub.tr.gz"];
 pub(crate) const STRAGGLERS: Workload = Workload {
     name: "stragglers",
-    scenario: include_str!("../../examples/scenarios/stragglers.toml"),
+    scenario: include_str!("../scenarios/stragglers.toml"),
     files: YAHOO,
     ..SHAPED
 };
 pub(crate) const RUMEN: Workload = Workload {
     name: "rumen",
-    scenario: include_str!("../../examples/scenarios/rumen.toml"),
+    scenario: include_str!("../scenarios/rumen.toml"),
     files: &["19-jobs.trace.json.gz", "19-jobs.topology.json.gz"],
     ..SHAPED
 };

@@ -1,11 +1,13 @@
 //! The command line: what each command takes, and how its result becomes an exit status.
 
 mod access;
+mod backup;
 mod bench;
 mod check;
 mod client;
 mod export;
 mod forecast;
+mod help;
 mod job_args;
 mod job_file;
 mod jobs;
@@ -143,6 +145,10 @@ enum Command {
     Whoami,
     /// Show who changed what, the newest last
     Audit(crate::api::AuditQuery),
+    /// Copy the server's state to a file, while it runs
+    Backup(backup::BackupArgs),
+    /// Put a backup in place in OHM_DIR, while no server runs there
+    Restore(backup::RestoreArgs),
     /// Validate a configuration, a job file or a scenario
     Check { file: PathBuf },
     /// Convert another scheduler's configuration
@@ -158,6 +164,14 @@ enum Command {
     /// Measure ohm on this machine
     #[command(subcommand)]
     Bench(bench::BenchCommand),
+    /// Print a script that makes a shell complete ohm's commands and flags
+    Completions { shell: clap_complete::Shell },
+    /// Check a command line and do nothing, for the tests of examples
+    #[command(hide = true)]
+    Parse {
+        #[arg(last = true)]
+        words: Vec<String>,
+    },
     /// Started by an agent, to run its tasks
     #[command(hide = true)]
     Keeper {
@@ -197,7 +211,7 @@ pub fn main() -> ExitCode {
             && std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json");
         Output { json }
             .print_error(usage.to_string().lines().next().unwrap_or_default().trim_start_matches("error: "));
-        usage.exit()
+        help::with_examples(usage).exit()
     });
     let output = Output { json };
     let is_daemon = matches!(command, Command::Serve(_) | Command::Agent(_) | Command::Keeper { .. });
@@ -284,11 +298,15 @@ async fn execute(command: Command, output: Output) -> Result<ExitCode> {
         Command::Login(args) => access::login(args, output).await,
         Command::Whoami => access::whoami(&client()?, output).await,
         Command::Audit(query) => access::audit(&client()?, query, output).await,
+        Command::Backup(args) => backup::backup(&client()?, args, output).await,
+        Command::Restore(args) => backup::restore(args, output),
         Command::Check { file } => check::check(&file, output),
         Command::Import(ImportCommand::Yarn { file }) => check::import_yarn(&file, output),
         Command::Export { since } => export::export(&client()?, since, output).await,
         Command::Sim(args) => sim::simulate(args, output),
         Command::Bench(command) => bench::run(command, output).await,
+        Command::Completions { shell } => help::completions(shell, output),
+        Command::Parse { words } => Ok(_ = Cli::parse_from(["ohm".into()].into_iter().chain(words))),
         Command::Keeper { .. } => unreachable!("it runs without a runtime"),
     }?;
     Ok(ExitCode::SUCCESS)

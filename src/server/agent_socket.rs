@@ -36,7 +36,7 @@ pub async fn serve(app: Arc<App>, key: Arc<Key>, socket: WebSocket) {
 
     let name = hello.nodes.first().map(|node| node.name.clone()).unwrap_or_default();
     let (link, outbox) = Link::new(hello.process);
-    let mut last_contact = app.clock.now();
+    let (mut last_contact, _presence) = (app.clock.now(), app.metrics.count_agent());
     let (joining, welcomed) = (link.clone(), link.clone());
     app.recorder.tell(
         move |editor| links::join(editor, &joining, hello),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use ohm_cellstate::{Cell, SchedulerId, Span};
+use ohm_cellstate::{Cell, Placement, Span, State};
 use ohm_schedulers::pool::Clock;
 use prometheus::Registry;
 
@@ -33,7 +33,9 @@ impl Host {
     }
 
     /// Only the driver can tell a placement from an adoption, and knows how long the pod has waited.
-    pub fn count_placement(&self, scheduler: SchedulerId, wait: Span) {
-        self.0.metrics.count_placements(scheduler, &[wait]);
+    pub fn count_placement(&self, state: &State, placement: &Placement, wait: Span) {
+        if let Some(job) = state.job(placement.task.job) {
+            self.0.metrics.count_placements(state, placement.scheduler, job.queue, &[wait]);
+        }
     }
 }

@@ -25,8 +25,18 @@ pub struct Overview {
     /// These two are of the jobs that have not finished.
     pub jobs: usize,
     pub tasks: TaskCounts,
+    /// For each of `queues`.
+    pub appetites: Vec<Appetite>,
     pub holds: usize,
     pub stored: Size,
+}
+
+/// What a queue, with its descendants, has and wants.
+pub struct Appetite {
+    pub used: Amounts,
+    pub demand: Amounts,
+    /// The earliest that any stage's next task has been ready since.
+    pub waits_since: Option<Time>,
 }
 
 impl Overview {
@@ -35,11 +45,15 @@ impl Overview {
         let mut nodes = BTreeMap::new();
         state.room().nodes().for_each(|(_, node)| *nodes.entry(node.status.state()).or_default() += 1);
         let mut loads = vec![QueueLoad::default(); layout.queue_slots()];
-        let (demands, mut tasks) = (state.demands(), TaskCounts::default());
+        let mut tasks = TaskCounts::default();
+        let (demands, mut waits_since) = (state.demands(), vec![Time::NEVER; layout.queue_slots()]);
         for job in state.jobs() {
             let counts = job.counts();
             tasks += counts;
+            let ready = job.stages.iter().filter(|stage| stage.has_ready_tasks());
+            let since = ready.filter_map(|stage| Some(stage.ready_since(stage.waiting.first()?))).min();
             for (queue, _) in layout.ancestry(job.queue) {
+                waits_since[queue.index()] = waits_since[queue.index()].min(since.unwrap_or(Time::NEVER));
                 let load = &mut loads[queue.index()];
                 (load.jobs, load.running, load.pending) =
                     (load.jobs + 1, load.running + counts.running, load.pending + counts.pending);
@@ -65,7 +79,13 @@ impl Overview {
                 ..std::mem::take(&mut loads[id.index()])
             })
         });
+        let appetite = |(id, _): (QueueId, _)| Appetite {
+            used: ledger.used(id).clone(),
+            demand: demands[id.index()].clone(),
+            waits_since: Some(waits_since[id.index()]).filter(|since| *since != Time::NEVER),
+        };
         Self {
+            appetites: layout.queues().map(appetite).collect(),
             capacity: ledger.capacity().clone(),
             used: ledger.used(QueueId::ROOT).clone(),
             nodes,

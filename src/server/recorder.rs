@@ -50,17 +50,29 @@ impl Journal {
         let (unsynced, synced) = (Mutex::new(Some(0)), Condvar::new());
         (Arc::new(Self { batches, unsynced, synced, metrics, desk }), receiver)
     }
+
+    fn count_unsynced(&self, count: impl FnOnce(usize) -> usize) {
+        if let Some(unsynced) = &mut *self.unsynced.lock() {
+            *unsynced = count(*unsynced);
+            self.metrics.disk.unsynced.set(*unsynced as f64);
+        }
+    }
 }
 
 impl Observer for Journal {
     fn sealed(&self, batch: &Arc<Batch>) {
-        self.unsynced.lock().iter_mut().for_each(|unsynced| *unsynced += batch.changes.len());
+        self.count_unsynced(|unsynced| unsynced + batch.changes.len());
         _ = self.batches.send(batch.clone());
         self.desk.iter().for_each(|desk| desk.sealed(batch));
     }
 
     fn pace(&self) {
-        self.synced.wait_while(&mut self.unsynced.lock(), |unsynced| *unsynced > Some(MOST_UNSYNCED_CHANGES));
+        let mut unsynced = self.unsynced.lock();
+        while *unsynced > Some(MOST_UNSYNCED_CHANGES) {
+            let began = Instant::now();
+            self.synced.wait(&mut unsynced);
+            self.metrics.disk.paused.inc_by(began.elapsed().as_secs_f64());
+        }
     }
 
     fn round_ended(&self, round: &RoundReport<'_>) {
@@ -210,6 +222,7 @@ impl Recorder {
         let now = shared.clock().now();
         let patience = store.patience()?.max(config.terms.surely_stopped_after());
         store.set_patience(patience)?;
+        store.dir.iter().for_each(|dir| journal.metrics.watch_store(shared.clock(), dir.clone()));
         let (sender, requests) = channel::unbounded();
         let mut recorder = Self {
             links: Links::new(&follower, config.terms, now + patience),
@@ -321,13 +334,13 @@ impl Recorder {
         let began = Instant::now();
         let has_written = self.store.commit(&self.follower)?;
         if has_written && self.store.has_history() {
-            self.journal.metrics.count_sync(began.elapsed());
+            self.journal.metrics.disk.syncs.observe(began.elapsed().as_secs_f64());
         }
         let (now, changes) = (self.shared.clock().now(), std::mem::take(&mut self.changes));
-        self.journal.unsynced.lock().iter_mut().for_each(|unsynced| *unsynced -= changes);
+        self.journal.count_unsynced(|unsynced| unsynced - changes);
         self.journal.synced.notify_all();
 
-        self.journal.metrics.count_durable(&mut self.tally);
+        self.journal.metrics.count_durable(std::mem::take(&mut self.tally), &self.follower)?;
         self.overview.publish(
             &self.follower,
             self.store.size(),

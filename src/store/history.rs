@@ -133,6 +133,11 @@ impl Store {
         Ok(self.connection.query_one(sql, [time.0], |row| row.get::<_, Option<u64>>(0))?.map(JobId))
     }
 
+    pub fn first_finished_from(&self, id: JobId) -> Result<Option<JobId>> {
+        let sql = "SELECT min(id) FROM jobs WHERE id >= ?";
+        Ok(self.connection.query_one(sql, [id.0], |row| row.get::<_, Option<u64>>(0))?.map(JobId))
+    }
+
     /// The newest first.
     pub fn finished_jobs(&self, filter: &JobFilter, limit: usize) -> Result<Vec<FinishedJob>> {
         // A filter that is not given is written so that it keeps SQLite from no index.

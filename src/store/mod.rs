@@ -2,14 +2,16 @@
 //!
 //! Writes gather in one open transaction until [`Store::commit`], which is the only point where anything is synced.
 
+pub mod archive;
 mod audit;
 mod backups;
+mod copy;
 mod history;
 mod tokens;
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use ohm_cellstate::{Batch, Snapshot, Span, State};
@@ -17,6 +19,7 @@ use rusqlite::{Connection, Params, params};
 
 pub use self::audit::Author;
 pub use self::backups::Backup;
+pub use self::copy::free_bytes;
 pub use self::history::{AttemptCursor, FinishedJob, JobFilter, PastAttempt};
 pub use self::tokens::{Digest, Token};
 use crate::home;
@@ -29,6 +32,11 @@ const FORMAT: u32 = 2;
 const SHORTEST_FOLDED_LOG: usize = 16 << 20;
 /// Well under the largest value that SQLite stores.
 const PART_BYTES: usize = 64 << 20;
+
+const DATABASE: &str = "cell.sqlite";
+/// An empty file, which says that there should be a database.
+const CREATED: &str = "created";
+const LOCK: &str = "lock";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Durability {
@@ -54,27 +62,29 @@ pub struct Store {
     snapshot_bytes: usize,
     history: history::Counts,
     /// None for one in memory.
+    pub dir: Option<PathBuf>,
     lock: Option<File>,
+    copying: copy::Copying,
 }
 
 impl Store {
     /// Opens the directory, or sets up a new one, and recovers the state.
     pub fn open(dir: &Path, durability: Durability) -> Result<(Self, State)> {
         home::create_private_dir(dir)?;
-        let (lock, path) = (Self::lock(dir)?, dir.join("cell.sqlite"));
-        Self::recover(&path, &dir.join("created"), durability, lock)
+        let (lock, path) = (Self::lock(dir)?, dir.join(DATABASE));
+        Self::recover(&path, &dir.join(CREATED), durability, lock)
             .with_context(|| format!("cannot open {}", path.display()))
     }
 
     fn lock(dir: &Path) -> Result<File> {
-        home::try_lock(&dir.join("lock"))?
+        home::try_lock(&dir.join(LOCK))?
             .with_context(|| format!("another server is already running on {}", dir.display()))
     }
 
     /// For a cell that is stored elsewhere. Nothing of it lasts, and it leaves the directory alone, but a
     /// server that runs there would lose its clients.
     pub fn blank(dir: &Path) -> Result<Self> {
-        if dir.join("lock").exists() {
+        if dir.join(LOCK).exists() {
             Self::lock(dir)?;
         }
         let connection = Connection::open_in_memory()?;
@@ -108,7 +118,9 @@ impl Store {
             log_bytes: 0,
             snapshot_bytes: 0,
             history,
+            dir: None,
             lock,
+            copying: Default::default(),
         })
     }
 
@@ -146,6 +158,7 @@ impl Store {
         }
 
         let mut store = Self::over(connection, Some(lock))?;
+        store.dir = path.parent().map(Into::into);
         let mut snapshot = Vec::new();
         store.snapshot_bytes = store.read_checked("snapshot", |part| Ok(snapshot.write_all(part)?))?;
         let mut state = match snapshot.is_empty() {

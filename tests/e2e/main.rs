@@ -2,6 +2,7 @@
 
 mod access;
 mod api;
+mod backup;
 mod bad_input;
 mod browser;
 mod cluster;
@@ -9,9 +10,11 @@ mod crashes;
 mod embedded;
 mod flow;
 mod fuzzy;
-mod hosts;
 mod glances;
+mod hosts;
 mod jobs;
+mod manual;
+mod monitoring;
 mod nodes;
 mod openapi;
 mod output;
@@ -24,6 +27,6 @@ mod signals;
 mod sim;
 mod speculation;
 mod teams;
-mod tls;
 mod text;
+mod tls;
 mod yarn;

@@ -9,6 +9,7 @@ mod binary;
 #[path = "../e2e/browser.rs"]
 mod browser;
 mod cluster;
+mod dashboard;
 mod deploy;
 mod differential;
 mod faults;

@@ -2,15 +2,15 @@
 
 use crate::study::{RUMEN, SHAPED, STRAGGLERS, TRACE, Workload, YAHOO};
 
-const MIXED: &str = include_str!("../../../examples/scenarios/mixed.toml");
-const W1: &str = include_str!("../../../examples/scenarios/w1.toml");
+const MIXED: &str = include_str!("../../scenarios/mixed.toml");
+const W1: &str = include_str!("../../scenarios/w1.toml");
 const NO_BACKUPS: &str = "trace.speculate=false";
 
 pub(super) const BY_POLICY: [Workload; 12] = [
     Workload {
         name: "teams",
         text: "Generated: long training runs, quick queries with deadlines, and bulk transfers, on three kinds of node.",
-        scenario: include_str!("../../../examples/scenarios/teams.toml"),
+        scenario: include_str!("../../scenarios/teams.toml"),
         ..SHAPED
     },
     Workload {
@@ -22,7 +22,7 @@ pub(super) const BY_POLICY: [Workload; 12] = [
     Workload {
         name: "w2",
         text: "Generated: W1 with eight times as many batch jobs, each an eighth as long.",
-        scenario: include_str!("../../../examples/scenarios/w2.toml"),
+        scenario: include_str!("../../scenarios/w2.toml"),
         ..SHAPED
     },
     Workload {
@@ -35,7 +35,7 @@ pub(super) const BY_POLICY: [Workload; 12] = [
     Workload {
         name: "locality",
         text: "Facebook's MapReduce jobs, whose input lies on three nodes in two racks.",
-        scenario: include_str!("../../../examples/scenarios/locality.toml"),
+        scenario: include_str!("../../scenarios/locality.toml"),
         files: &["FB-2009_samples_24_times_1hr_0.tsv"],
         ..SHAPED
     },
@@ -103,7 +103,7 @@ pub(super) const BY_ARCHITECTURE: [Workload; 3] = [
         scenario: concat!(
             "scheduler = [{ name = 'a', policy = 'fair', queues = ['a'] }, { name = 'b', policy = 'fair', queues = ['b'] }, ",
             "{ name = 'c', policy = 'fair', queues = ['c'] }, { name = 'd', policy = 'fair', queues = ['d'] }]\n",
-            include_str!("../../../examples/scenarios/mixed.toml")
+            include_str!("../../scenarios/mixed.toml")
         ),
         settings: "trace.queues=['a','b','c','d']",
         files: YAHOO,

@@ -20,7 +20,7 @@ const WORKLOADS: [Workload; 7] = [
     Workload {
         name: "generated",
         text: "Generated jobs whose tasks are all as long, on nodes of which some are always slow and others at times.",
-        scenario: include_str!("../../../examples/scenarios/slow-nodes.toml"),
+        scenario: include_str!("../../scenarios/slow-nodes.toml"),
         ..SHAPED
     },
     Workload {

@@ -122,7 +122,7 @@ impl Driver {
         drop(nominees);
 
         let tracked = &self.pods[&id];
-        self.host.count_placement(placement.scheduler, cell.now() - tracked.seen);
+        self.host.count_placement(cell.state(), placement, cell.now() - tracked.seen);
         self.writer.bind(reference(&tracked.pod.meta), node.clone());
         self.record_assignment(id, node, Some(Room::Attempt(placement.attempt)), cell);
         self.cover(id, cell);

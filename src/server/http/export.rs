@@ -132,7 +132,7 @@ impl Export {
     }
 
     fn read_on(mut self, durable: &Durable<'_>) -> Result<Self> {
-        let mut rows = 0;
+        let (mut rows, first) = (0, self.next_job);
         while rows < ROWS_PER_READ {
             rows += 1;
             match self.partial.take() {
@@ -152,6 +152,12 @@ impl Export {
                     self.partial = job.map(|job| Partial::new(job, durable));
                 }
             }
+        }
+        // A whole read has found no job, and a restore leaves a gap of millions of ids.
+        if self.next_job.0 - first.0 == ROWS_PER_READ as u64 {
+            let unfinished = durable.state.jobs().map(|job| job.id).filter(|id| *id >= self.next_job);
+            let next = unfinished.chain(durable.store.first_finished_from(self.next_job)?).min();
+            self.next_job = next.unwrap_or(JobId(u64::MAX));
         }
         Ok(self)
     }

@@ -1,5 +1,6 @@
 //! The routes, and who may call them.
 
+mod backup;
 mod cell;
 mod cluster;
 mod export;
@@ -74,6 +75,7 @@ fn needing(right: Right) -> Routes {
             .routes(routes!(jobs::retry))
             .routes(routes!(jobs::scale)),
         Right::Administer => routes
+            .merge(backup::admins())
             .merge(tokens::admins())
             .routes(routes!(cluster::act_on_node))
             .routes(routes!(export::stream))

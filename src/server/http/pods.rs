@@ -20,6 +20,7 @@ pub async fn admit(State(app): Shared, request: Request, next: Next) -> Result<R
         }
         ["tokens", ..] => "it has nowhere to keep tokens, so it has only the one in access.json",
         ["jobs", _, "logs"] => "use `kubectl logs`",
+        ["backup"] => "Kubernetes holds its state, so there is nothing to back up",
         ["export"] => "it keeps no history",
         ["jobs", _, "cancel"] => "use `kubectl delete`",
         ["jobs", _, "retry"] => "a pod's owner replaces it, or use `kubectl apply`",
