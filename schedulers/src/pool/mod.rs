@@ -1,11 +1,12 @@
 //! Runs schedulers on threads against one cell. This is the only module that has a clock.
 
+mod clock;
 mod envoy;
 mod overseer;
 
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use crossbeam::channel::{self, Receiver, RecvTimeoutError, Sender};
 use ohm_cellstate::{
@@ -13,6 +14,7 @@ use ohm_cellstate::{
 };
 use parking_lot::{Mutex, MutexGuard};
 
+pub use self::clock::Clock;
 pub use self::envoy::{Envoy, Follower};
 pub use self::overseer::{Overseer, PassReport};
 use crate::{Explanation, Incidents, Scheduler, Seating, Update};
@@ -22,29 +24,6 @@ const CHANGES_SLEPT_THROUGH: u64 = 4096;
 /// A round that has taken longer is not about to end.
 const QUICK_ROUND: Span = Span(5_000);
 const LONGEST_SPIN: Duration = Duration::from_micros(100);
-
-/// The wall clock at the start, and a steady clock from there, so that a step in the wall clock moves nothing.
-#[derive(Clone, Copy, Debug)]
-pub struct Clock {
-    origin: Time,
-    started: Instant,
-}
-
-impl Clock {
-    /// Starts no earlier than `floor`, the last time that a stored cell has seen.
-    pub fn start(floor: Time) -> Self {
-        let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Self { origin: floor.max(Time::default() + since_1970.into()), started: Instant::now() }
-    }
-
-    pub fn now(&self) -> Time {
-        self.origin + self.started.elapsed().into()
-    }
-
-    pub fn instant(&self, time: Time) -> Instant {
-        self.started + Duration::from(time - self.origin)
-    }
-}
 
 /// What the pool tells its owner.
 pub trait Observer: Send + Sync {
@@ -200,6 +179,13 @@ impl SharedCell {
     }
 }
 
+/// The first half of a round.
+pub struct Decision {
+    proposal: Proposal,
+    began: Time,
+    decided: Time,
+}
+
 /// What came of one round.
 pub enum Step {
     /// It proposed something or has news, so another round should follow.
@@ -273,7 +259,22 @@ impl Worker {
         self.is_behind = true;
     }
 
+    /// When one that is idle would run again, if nothing more happened.
+    pub fn wakes_at(&self) -> Time {
+        let now = self.post.shared.clock.now();
+        match self.post.calls.try_iter().count() {
+            0 => self.scheduler.next_deadline(now).unwrap_or(Time::NEVER),
+            _ => now,
+        }
+    }
+
     pub fn step(&mut self) -> Step {
+        let decision = self.decide();
+        self.commit(decision)
+    }
+
+    #[inline]
+    pub fn decide(&mut self) -> Decision {
         let (shared, scheduler) = (&*self.post.shared, &mut self.scheduler);
         shared.observer.pace();
         let began = shared.clock.now();
@@ -286,7 +287,12 @@ impl Worker {
             scheduler.catch_up(update);
         }
         let proposal = scheduler.decide(began);
-        let decided = shared.clock.now();
+        Decision { proposal, began, decided: shared.clock.now() }
+    }
+
+    #[inline]
+    pub fn commit(&mut self, Decision { proposal, began, decided }: Decision) -> Step {
+        let (shared, scheduler) = (&*self.post.shared, &mut self.scheduler);
         let (receipt, lag, update, sleeps) = shared.locked(|guarded| {
             let lag = guarded.cell.state().version().since(proposal.seen);
             guarded.cell.advance(shared.clock.now());
