@@ -12,9 +12,9 @@ use rustc_hash::FxHashMap;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 
-use super::App;
 use super::access::Key;
 use super::links::{self, Link, Outgoing};
+use super::{App, agent_news};
 use crate::protocol::{self, FULL_MESSAGE_BYTES, LogReply, ToAgent, ToServer, Users};
 
 const HELLO_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(60);
@@ -23,6 +23,7 @@ type LogWaiters = Mutex<FxHashMap<u64, oneshot::Sender<LogReply>>>;
 
 pub async fn serve(app: Arc<App>, key: Arc<Key>, socket: WebSocket) {
     let (mut sink, mut stream) = socket.split();
+    let (link, outbox) = Link::new();
     let mut users = app.keyring.users.subscribe();
     let greeting = ToAgent::Greeting {
         cell: app.cell_id,
@@ -35,16 +36,8 @@ pub async fn serve(app: Arc<App>, key: Arc<Key>, socket: WebSocket) {
     let (Some(ToServer::Hello(hello)), Ok(())) = (items.pop(), key.check()) else { return };
 
     let name = hello.nodes.first().map(|node| node.name.clone()).unwrap_or_default();
-    let (link, outbox) = Link::new(hello.process);
     let (mut last_contact, _presence) = (app.clock.now(), app.metrics.count_agent());
-    let (joining, welcomed) = (link.clone(), link.clone());
-    app.recorder.tell(
-        move |editor| links::join(editor, &joining, hello),
-        move |joined, durable| match joined {
-            Ok(joined) => links::welcome(durable, &welcomed, joined),
-            Err(refusal) => welcomed.send([refusal]),
-        },
-    );
+    agent_news::hello(&app.recorder, &link, hello);
     // Reading and writing go on side by side, so that two full sockets cannot wait for each other.
     let log_waiters = LogWaiters::default();
     let ended = tokio::select! {
@@ -57,7 +50,7 @@ pub async fn serve(app: Arc<App>, key: Arc<Key>, socket: WebSocket) {
     if let Err(cause) = ended {
         tracing::info!("the link to node {name} has ended: {cause:#}");
     }
-    app.recorder.tell(move |editor| links::leave(editor, &link, last_contact), |(), _| {});
+    agent_news::hang_up(&app.recorder, link, last_contact);
 }
 
 async fn tell_of_users(link: &Link, mut users: watch::Receiver<Users>) -> Result<()> {
@@ -93,27 +86,10 @@ async fn listen(
         for item in items {
             match item {
                 ToServer::Heartbeat { sent, reading } => {
-                    link.telemetry.lock().load = Some(reading.load_average);
-                    // By way of the recorder, so that it follows the welcome or the refusal.
-                    let (reporting, link) = (link.clone(), link.clone());
-                    app.recorder.tell(
-                        move |editor| links::report_load(editor, &reporting, reading.load),
-                        move |(), _| link.send([ToAgent::Heard { sent }]),
-                    );
+                    agent_news::heartbeat(&app.recorder, link, sent, reading)
                 }
-                ToServer::Ended(results) => {
-                    let ids = results.iter().map(|ended| ended.attempt).collect();
-                    let (reporting, acknowledged) = (link.clone(), link.clone());
-                    app.recorder.tell(
-                        move |editor| {
-                            editor.cell_and_links(|cell, links| {
-                                links::apply_results(cell, links, &reporting, results)
-                            })
-                        },
-                        move |(), durable| links::acknowledge(durable, &acknowledged, ids),
-                    );
-                }
-                ToServer::Candidates(attempts) => links::choose_winners(&app.recorder, link, attempts),
+                ToServer::Ended(results) => agent_news::results(&app.recorder, link, results),
+                ToServer::Candidates(attempts) => agent_news::candidates(&app.recorder, link, attempts),
                 ToServer::Samples(samples) => {
                     app.schedulers.hear(samples.iter().map(|sample| sample.signal).collect());
                     link.telemetry.lock().samples =

@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::{mpsc, oneshot};
 
 use super::orders;
-use super::recorder::{Durable, Editor, RecorderHandle};
+use super::recorder::{Durable, Editor};
 use super::rendezvous::Rendezvous;
 use crate::protocol::{Ended, Hello, LogRead, LogReply, Order, SIMULATED_IDENTITY, Sample, ToAgent, Users};
 
@@ -23,7 +23,6 @@ pub enum Outgoing {
 /// One agent's connection.
 pub struct Link {
     pub id: u64,
-    process: u64,
     outbox: mpsc::UnboundedSender<Outgoing>,
     pub telemetry: Mutex<Telemetry>,
 }
@@ -36,9 +35,9 @@ pub struct Telemetry {
 }
 
 impl Link {
-    pub fn new(process: u64) -> (Arc<Self>, mpsc::UnboundedReceiver<Outgoing>) {
+    pub fn new() -> (Arc<Self>, mpsc::UnboundedReceiver<Outgoing>) {
         let (outbox, receiver) = mpsc::unbounded_channel();
-        (Arc::new(Self { id: rand::random(), process, outbox, telemetry: Mutex::default() }), receiver)
+        (Arc::new(Self { id: rand::random(), outbox, telemetry: Mutex::default() }), receiver)
     }
 
     pub fn send(&self, items: impl IntoIterator<Item = ToAgent>) {
@@ -55,6 +54,8 @@ impl Link {
 
 struct Tie {
     link: Arc<Link>,
+    /// See [`Hello::process`].
+    process: u64,
     /// It has been told what it missed, so orders may flow.
     is_level: bool,
 }
@@ -157,7 +158,7 @@ impl Links {
     }
 
     /// An agent speaks only for attempts on its own nodes.
-    fn speaks_for(&self, link: &Link, cell: &Cell, attempt: AttemptId) -> bool {
+    pub fn speaks_for(&self, link: &Link, cell: &Cell, attempt: AttemptId) -> bool {
         cell.state().attempt(attempt).is_some_and(|attempt| self.serves(link, attempt.charge.node))
     }
 
@@ -165,7 +166,7 @@ impl Links {
     fn check_name(&self, cell: &Cell, spec: &NodeSpec, process: u64) -> Result<(), ToAgent> {
         let Ok(id) = cell.node_id(&spec.name) else { return Ok(()) };
         let (name, is_same) = (&spec.name, cell.state().room().node(id).spec.identity == spec.identity);
-        if self.ties.get(&id).is_some_and(|tie| tie.link.process != process) {
+        if self.ties.get(&id).is_some_and(|tie| tie.process != process) {
             // After a crash of its machine, a node's old link stays until it has been silent for a while.
             let is_final = !is_same || spec.identity == SIMULATED_IDENTITY;
             return Err(ToAgent::Refused {
@@ -210,7 +211,7 @@ pub fn join(editor: &mut Editor<'_>, link: &Arc<Link>, hello: Hello) -> Result<J
             links.set_deadline(node, None);
             links.by_name.insert(name, node);
             links.nodes_of.entry(link.id).or_default().push(node);
-            let replaced = links.ties.insert(node, Tie { link: link.clone(), is_level: false });
+            let replaced = links.ties.insert(node, Tie { link: link.clone(), process, is_level: false });
             if let Some(old) = replaced.filter(|old| old.link.id != link.id) {
                 _ = old.link.outbox.send(Outgoing::Replaced);
             }
@@ -261,29 +262,6 @@ pub fn apply_results(cell: &mut Cell, links: &Links, link: &Link, results: Vec<E
     cell.end_each(results, |ended| ended.attempt, end);
 }
 
-/// Answers attempts that ask to put their output in place, once the cell's choice is on disk.
-pub fn choose_winners(recorder: &RecorderHandle, link: &Arc<Link>, candidates: Vec<AttemptId>) {
-    let (asking, answered) = (link.clone(), link.clone());
-    let choose = move |editor: &mut Editor<'_>| {
-        editor.cell_and_links(|cell, links| {
-            for id in &candidates {
-                if links.speaks_for(&asking, cell, *id) {
-                    cell.declare_winner(*id);
-                }
-            }
-        });
-        candidates
-    };
-    recorder.tell(choose, move |candidates, durable| {
-        let verdict = |id| match durable.state.attempt(id).filter(|attempt| attempt.counts()) {
-            None => Some(Order::Discard(id)),
-            // If not, it came on a replaced link, and comes again.
-            Some(attempt) => attempt.has_won.then_some(Order::Publish(id)),
-        };
-        answered.send(candidates.into_iter().filter_map(verdict).map(ToAgent::Order));
-    });
-}
-
 /// A simulated node is not the machine that its agent runs on.
 pub fn report_load(editor: &mut Editor<'_>, link: &Link, load: Load) {
     editor.cell_and_links(|cell, links| {
@@ -309,12 +287,6 @@ pub fn set_accounts(editor: &mut Editor<'_>, link: &Link, accounts: Users) {
             }
         }
     });
-}
-
-/// Lets the agent forget the results that the cell has taken. One that came on a replaced link was not, and comes again.
-pub fn acknowledge(durable: &Durable<'_>, link: &Link, mut attempts: Vec<AttemptId>) {
-    attempts.retain(|attempt| durable.state.attempt(*attempt).is_none());
-    link.send([ToAgent::Order(Order::Forget(attempts))]);
 }
 
 /// The connection has ended. Its nodes' tasks may run on until the lease from `last_contact` has surely lapsed.

@@ -2,6 +2,7 @@
 
 mod access;
 mod activity;
+mod agent_news;
 mod agent_socket;
 mod backups;
 mod conflicts;
@@ -21,6 +22,8 @@ mod rendezvous;
 mod schedulers;
 mod targets;
 mod think;
+#[cfg(test)]
+mod trials;
 mod views;
 mod why;
 

@@ -87,6 +87,13 @@ impl Observer for Journal {
 type Reply = Box<dyn FnOnce(&mut Durable<'_>) + Send>;
 type Request = Box<dyn FnOnce(&mut Editor<'_>) -> Reply + Send>;
 
+/// The requests that share one sync.
+#[derive(Default)]
+pub struct Group {
+    replies: Vec<Reply>,
+    is_last: bool,
+}
+
 #[derive(Clone)]
 pub struct RecorderHandle {
     /// `None` tells it to stop.
@@ -243,39 +250,56 @@ impl Recorder {
             woken: Vec::new(),
             failure: None,
         };
-        recorder.commit(Vec::new())?;
+        recorder.commit(Group::default())?;
         let handle = RecorderHandle { requests: sender, overview: recorder.overview.published() };
         Ok((recorder, handle))
     }
 
     pub fn run(mut self) -> Result<()> {
         loop {
-            let deadline = self
-                .sweep_at
-                .min(self.cell_deadline)
-                .min(self.links.next_deadline())
-                .min(self.overview.next_deadline());
             let mut select = Select::new();
             select.recv(&self.batches);
             select.recv(&self.requests);
-            _ = select.ready_deadline(self.shared.clock().instant(deadline));
-
-            let (mut replies, mut must_stop) = (Vec::new(), false);
-            self.absorb();
-            for _ in 0..REQUESTS_PER_COMMIT {
-                match self.requests.try_recv() {
-                    Ok(Some(request)) => replies.push(request(&mut Editor(&mut self))),
-                    Ok(None) | Err(channel::TryRecvError::Disconnected) => must_stop = true,
-                    Err(channel::TryRecvError::Empty) => break,
-                }
-            }
-            self.keep_time()?;
+            _ = select.ready_deadline(self.shared.clock().instant(self.next_deadline()));
+            let group = self.gather()?;
+            let is_last = group.is_last;
             self.await_placements();
-            self.commit(replies)?;
-            if must_stop {
+            self.commit(group)?;
+            if is_last {
                 return Ok(());
             }
         }
+    }
+
+    /// When there is next something to do, if nothing more comes.
+    pub fn next_deadline(&self) -> Time {
+        if !self.batches.is_empty() || !self.requests.is_empty() {
+            return self.shared.clock().now();
+        }
+        self.sweep_at
+            .min(self.cell_deadline)
+            .min(self.links.next_deadline())
+            .min(self.overview.next_deadline())
+    }
+
+    /// Runs the first part of the requests that wait, and whatever has fallen due.
+    pub fn gather(&mut self) -> Result<Group> {
+        let mut group = Group::default();
+        self.absorb();
+        for _ in 0..REQUESTS_PER_COMMIT {
+            match self.requests.try_recv() {
+                Ok(Some(request)) => group.replies.push(request(&mut Editor(self))),
+                Ok(None) | Err(channel::TryRecvError::Disconnected) => group.is_last = true,
+                Err(channel::TryRecvError::Empty) => break,
+            }
+        }
+        self.keep_time()?;
+        Ok(group)
+    }
+
+    #[cfg(test)]
+    pub fn stored(&self) -> (&State, &Store) {
+        (&self.follower, &self.store)
     }
 
     /// A submission or a result has usually just woken a scheduler. Its placements can then share this sync.
@@ -328,7 +352,7 @@ impl Recorder {
         }
     }
 
-    fn commit(&mut self, replies: Vec<Reply>) -> Result<()> {
+    pub fn commit(&mut self, Group { replies, .. }: Group) -> Result<()> {
         self.absorb();
         self.failure.take().map_or(Ok(()), Err)?;
         let began = Instant::now();

@@ -60,6 +60,7 @@ pub struct Store {
     unwritten: Vec<u8>,
     log_bytes: usize,
     snapshot_bytes: usize,
+    pub shortest_folded_log: usize,
     history: history::Counts,
     /// None for one in memory.
     pub dir: Option<PathBuf>,
@@ -117,6 +118,7 @@ impl Store {
             unwritten: Vec::new(),
             log_bytes: 0,
             snapshot_bytes: 0,
+            shortest_folded_log: SHORTEST_FOLDED_LOG,
             history,
             dir: None,
             lock,
@@ -221,7 +223,7 @@ impl Store {
 
     /// Makes everything so far durable, and says whether there was anything. `state` is what it adds up to.
     pub fn commit(&mut self, state: &State) -> Result<bool> {
-        if self.log_bytes + self.unwritten.len() > self.snapshot_bytes.max(SHORTEST_FOLDED_LOG) {
+        if self.log_bytes + self.unwritten.len() > self.snapshot_bytes.max(self.shortest_folded_log) {
             self.fold_log(state)?;
         }
         self.write_log()?;
