@@ -7,6 +7,7 @@ mod audit;
 mod backups;
 mod copy;
 mod history;
+mod mark;
 mod tokens;
 
 use std::fs::{self, File};
@@ -15,12 +16,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use ohm_cellstate::{Batch, Snapshot, Span, State};
+use rusqlite::config::DbConfig;
 use rusqlite::{Connection, Params, params};
 
 pub use self::audit::Author;
 pub use self::backups::Backup;
 pub use self::copy::free_bytes;
 pub use self::history::{AttemptCursor, FinishedJob, JobFilter, PastAttempt};
+use self::mark::Mark;
 pub use self::tokens::{Digest, Token};
 use crate::home;
 use crate::protocol::{self, CellId};
@@ -34,7 +37,7 @@ const SHORTEST_FOLDED_LOG: usize = 16 << 20;
 const PART_BYTES: usize = 64 << 20;
 
 const DATABASE: &str = "cell.sqlite";
-/// An empty file, which says that there should be a database.
+/// Says that there should be a database, and how far it has got. See [`Mark`].
 const CREATED: &str = "created";
 const LOCK: &str = "lock";
 
@@ -65,6 +68,7 @@ pub struct Store {
     /// None for one in memory.
     pub dir: Option<PathBuf>,
     lock: Option<File>,
+    mark: Option<Mark>,
     copying: copy::Copying,
 }
 
@@ -122,6 +126,7 @@ impl Store {
             history,
             dir: None,
             lock,
+            mark: None,
             copying: Default::default(),
         })
     }
@@ -134,6 +139,8 @@ impl Store {
             "it is missing or empty; restore it, or remove its directory to start afresh"
         );
         let connection = Connection::open(path)?;
+        // Closing would otherwise delete a damaged write-ahead log, with whatever could be saved from it.
+        connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
         let format: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
         ensure!(
             format <= FORMAT,
@@ -179,6 +186,10 @@ impl Store {
             }
             Ok(())
         })?;
+        if durability == Durability::Synced {
+            store.mark = Some(Mark::check(marker, state.version())?);
+        }
+        store.connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
         Ok((store, state))
     }
 
@@ -230,6 +241,7 @@ impl Store {
         let is_open = !self.connection.is_autocommit();
         if is_open {
             self.connection.prepare_cached("COMMIT")?.execute([])?;
+            self.mark.iter().try_for_each(|mark| mark.advance(state.version()))?;
         }
         Ok(is_open)
     }

@@ -8,9 +8,9 @@ use rustix::process::Signal;
 
 use crate::cluster::*;
 
-const SHORT_LEASE: &str = "lost_after = '2s'\nkill_grace = '200ms'";
+pub const SHORT_LEASE: &str = "lost_after = '2s'\nkill_grace = '200ms'";
 /// Fails, with a mark, if an earlier attempt is still running. The sleep is a child, so killing the root is not enough.
-const EXCLUSIVE: &str = "-- sh: exec 9> lock; flock -n 9 || touch overlap; echo $OHM_NODE >> ran; test $OHM_ATTEMPT != 1 || sleep 60; true";
+pub const EXCLUSIVE: &str = "-- sh: exec 9> lock; flock -n 9 || touch overlap; echo $OHM_NODE >> ran; test $OHM_ATTEMPT != 1 || sleep 60; true";
 
 #[test]
 fn a_killed_server_loses_no_job_and_runs_no_task_twice() {
@@ -198,6 +198,24 @@ fn a_damaged_or_newer_database_is_refused_and_left_as_it_is() {
         c.fails("serve --listen 127.0.0.1:0", 1, cause);
         assert!(fs::read(&file).unwrap() == bytes, "{cause}");
     }
+}
+
+/// SQLite itself takes a damaged write-ahead log for one that ends early.
+#[test]
+fn damage_to_the_latest_commits_is_reported() {
+    let mut c = Cluster::serving("");
+    (0..20).for_each(|_| _ = c.submit("-- true"));
+    c.server = None;
+    let file = c.path("state/server/cell.sqlite-wal");
+    let (whole, middle) = (fs::read(&file).unwrap(), fs::metadata(&file).unwrap().len() as usize * 3 / 4);
+    for bytes in [whole[..middle].to_vec(), [&whole[..middle], b"damage", &whole[middle + 6..]].concat()] {
+        fs::write(&file, &bytes).unwrap();
+        c.fails("serve --listen 127.0.0.1:0", 1, "its latest commits are missing");
+        assert!(fs::read(&file).unwrap() == bytes);
+    }
+    fs::write(&file, whole).unwrap();
+    c.start_server();
+    assert_eq!(c.submit("-- true"), 21);
 }
 
 #[test]
