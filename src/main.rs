@@ -7,6 +7,8 @@ mod cli;
 mod config;
 mod files;
 mod flags;
+#[cfg(test)]
+mod fuzz;
 mod home;
 mod kube;
 mod protocol;

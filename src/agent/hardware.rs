@@ -180,6 +180,13 @@ mod tests {
     }
 
     #[test]
+    fn no_listing_of_gpus_causes_a_panic() {
+        let has_gpus =
+            |bytes: &[u8]| !parse_gpus(&String::from_utf8_lossy(bytes), Some("0,GPU-aa")).is_empty();
+        crate::fuzz::fuzz(&["0, GPU-aa11, NVIDIA H100\n"], 2000, has_gpus);
+    }
+
+    #[test]
     fn only_visible_gpus_are_offered() {
         let listing =
             "0, GPU-aa11, NVIDIA H100 80GB HBM3\n1, GPU-bb22, NVIDIA H100 80GB HBM3\n2, GPU-cc33, Tesla T4\n";

@@ -64,7 +64,7 @@ const HISTORY: &str = r#"{"ohm_trace": {"version": 1}}
 "#;
 
 /// A trace's file of jobs, the file of its nodes or else settings for some, and the separator of its fields.
-const TRACES: [(&str, &str, &str); 9] = [
+pub const TRACES: [(&str, &str, &str); 9] = [
     (SWF, "", " "),
     (EAGLE, "", " "),
     (SWIM, "", "\t"),

@@ -3,9 +3,11 @@
 mod architectures;
 mod flow;
 mod formats;
+mod fuzz;
 mod fuzzy;
 mod harness;
 mod locality;
+mod mangler;
 mod omega;
 mod pack;
 mod real_data;

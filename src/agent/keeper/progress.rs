@@ -163,6 +163,13 @@ mod tests {
     }
 
     #[test]
+    fn no_line_causes_a_panic() {
+        crate::fuzz::fuzz(&["0.4", "40 %", "4/10"], 2000, |bytes| {
+            parse(&String::from_utf8_lossy(bytes)).is_some()
+        });
+    }
+
+    #[test]
     fn it_takes_what_people_write_and_keeps_it_through_garbage() {
         let dir = tempfile::tempdir().unwrap();
         let dir = ProgressDir::create(dir.path()).unwrap();

@@ -134,6 +134,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn no_text_causes_a_panic() {
+        crate::fuzz::fuzz(&["100m", "+1.5Gi", "-15e-1"], 3000, |bytes| {
+            let quantity = parse(&String::from_utf8_lossy(bytes));
+            quantity.map(|own| (own + own).units().max(own.thousandths())).is_some()
+        });
+    }
+
+    #[test]
     fn quantities_are_read_exactly_and_rounded_up() {
         for (text, thousandths, units) in [
             ("100m", 100, 1),

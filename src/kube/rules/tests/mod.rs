@@ -13,6 +13,7 @@ use std::collections::BTreeMap;
 
 use ohm_cellstate::{Archive, Exit, JobId, JobSpec, News, OccupantId, ShapeId, StageSpec, State, Time};
 use ohm_schedulers::{Lineup, Scheduler, SchedulerSpec};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -245,4 +246,22 @@ impl Mirror {
         self.settle();
         self.fate(pod)
     }
+}
+
+#[test]
+fn no_pod_causes_a_panic() {
+    let pod = r#"{"kind": "Pod", "metadata": {"name": "p", "labels": {"app": "a"}}, "spec": {"priority": 1,
+        "containers": [{"name": "c", "resources": {"requests": {"cpu": "1", "memory": "1Gi"}}, "ports": [{"hostPort": 80}]}],
+        "overhead": {"cpu": "1m", "nvidia.com/gpu": "0"},
+        "affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 5,
+            "preference": {"matchExpressions": [{"key": "size", "operator": "Gt", "values": ["3"]}]}}]}},
+        "topologySpreadConstraints": [{"maxSkew": 1, "minDomains": 1, "topologyKey": "kubernetes.io/hostname",
+            "whenUnsatisfiable": "DoNotSchedule", "labelSelector": {"matchLabels": {"app": "a"}}}]}}"#;
+    crate::fuzz::fuzz(&[pod], 1000, |bytes| {
+        let is_pod = |pod: &Value| {
+            pod["kind"] == "Pod" && pod["metadata"]["name"] == "p" && Pod::deserialize(pod).is_ok()
+        };
+        let pod = serde_json::from_slice(bytes).ok().filter(is_pod);
+        pod.map(|pod| Mirror::new([manifests::node("n", "4", "8Gi"), pod])).is_some()
+    });
 }
