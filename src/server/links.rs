@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use ohm_cellstate::{Attempt, AttemptId, Cell, Exit, Load, Name, NodeId, NodeSpec, Span, State, Terms, Time};
 use parking_lot::Mutex;
@@ -22,6 +23,7 @@ pub enum Outgoing {
 
 /// One agent's connection.
 pub struct Link {
+    /// A later connection has a higher one.
     pub id: u64,
     outbox: mpsc::UnboundedSender<Outgoing>,
     pub telemetry: Mutex<Telemetry>,
@@ -36,8 +38,9 @@ pub struct Telemetry {
 
 impl Link {
     pub fn new() -> (Arc<Self>, mpsc::UnboundedReceiver<Outgoing>) {
-        let (outbox, receiver) = mpsc::unbounded_channel();
-        (Arc::new(Self { id: rand::random(), outbox, telemetry: Mutex::default() }), receiver)
+        static OPENED: AtomicU64 = AtomicU64::new(0);
+        let (id, (outbox, receiver)) = (OPENED.fetch_add(1, Ordering::Relaxed), mpsc::unbounded_channel());
+        (Arc::new(Self { id, outbox, telemetry: Mutex::default() }), receiver)
     }
 
     pub fn send(&self, items: impl IntoIterator<Item = ToAgent>) {
@@ -66,6 +69,8 @@ pub struct Links {
     /// By link; some may since have been removed or tied to another.
     nodes_of: FxHashMap<u64, Vec<NodeId>>,
     by_name: FxHashMap<Name, NodeId>,
+    /// The link that each node last joined on, even if that has ended.
+    latest: FxHashMap<NodeId, u64>,
     deadlines: BTreeSet<(Time, NodeId)>,
     deadline_of: FxHashMap<NodeId, Time>,
     /// Most nodes have the same accounts, and share one list of them.
@@ -82,6 +87,7 @@ impl Links {
             ties,
             nodes_of,
             by_name,
+            latest: FxHashMap::default(),
             deadlines,
             deadline_of,
             account_lists: FxHashSet::default(),
@@ -130,6 +136,7 @@ impl Links {
     pub fn remove(&mut self, node: NodeId, name: &str) -> Option<Arc<Link>> {
         self.set_deadline(node, None);
         self.by_name.remove(name);
+        self.latest.remove(&node);
         let link = self.ties.remove(&node)?.link;
         self.nodes_of[&link.id].iter().all(|other| !self.serves(&link, *other)).then_some(link)
     }
@@ -163,7 +170,7 @@ impl Links {
     }
 
     /// Whether an agent may have this name.
-    fn check_name(&self, cell: &Cell, spec: &NodeSpec, process: u64) -> Result<(), ToAgent> {
+    fn check_name(&self, cell: &Cell, spec: &NodeSpec, link: &Link, process: u64) -> Result<(), ToAgent> {
         let Ok(id) = cell.node_id(&spec.name) else { return Ok(()) };
         let (name, is_same) = (&spec.name, cell.state().room().node(id).spec.identity == spec.identity);
         if self.ties.get(&id).is_some_and(|tie| tie.process != process) {
@@ -173,6 +180,11 @@ impl Links {
                 cause: format!("node {name:?} is live under another agent; use another --name"),
                 is_final,
             });
+        }
+        // A hello that was held up lists what the node had then, and would end attempts that have started since.
+        if self.latest.get(&id).is_some_and(|latest| *latest > link.id) {
+            let cause = format!("node {name:?} has since joined on a later connection");
+            return Err(ToAgent::Refused { cause, is_final: false });
         }
         if !is_same && cell.state().attempts_on(id).len() > 0 {
             let cause = format!(
@@ -196,7 +208,7 @@ pub fn join(editor: &mut Editor<'_>, link: &Arc<Link>, hello: Hello) -> Result<J
     let live = FxHashSet::from_iter(inventory.live);
     let ended = inventory.ended.iter().map(|ended| ended.attempt).collect();
     let (nodes, refusal) = editor.cell_and_links(|cell, links| {
-        if let Err(refusal) = specs.iter().try_for_each(|spec| links.check_name(cell, spec, process)) {
+        if let Err(refusal) = specs.iter().try_for_each(|spec| links.check_name(cell, spec, link, process)) {
             return (Vec::new(), Some(refusal));
         }
         let mut nodes = Vec::new();
@@ -210,6 +222,7 @@ pub fn join(editor: &mut Editor<'_>, link: &Arc<Link>, hello: Hello) -> Result<J
             };
             links.set_deadline(node, None);
             links.by_name.insert(name, node);
+            links.latest.insert(node, link.id);
             links.nodes_of.entry(link.id).or_default().push(node);
             let replaced = links.ties.insert(node, Tie { link: link.clone(), process, is_level: false });
             if let Some(old) = replaced.filter(|old| old.link.id != link.id) {

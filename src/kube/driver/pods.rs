@@ -17,7 +17,7 @@ const RAREST_RETRY: Span = Span::from_secs(10);
 
 /// A pod of this scheduler, or one that has a node.
 pub struct Tracked {
-    pub pod: Pod,
+    pub pod: Box<Pod>,
     pub state: State,
     pub membership: Option<Membership>,
     pub seen: Time,
@@ -99,7 +99,7 @@ impl Tracked {
 }
 
 impl Driver {
-    pub(super) fn hear_of_pods(&mut self, update: Update<Pod>, cell: &mut Cell) {
+    pub(super) fn hear_of_pods(&mut self, update: Update<Box<Pod>>, cell: &mut Cell) {
         match update {
             Update::Changed(pod) => pod.into_iter().for_each(|pod| self.note_pod(pod, cell)),
             Update::Deleted(pod) => {
@@ -121,7 +121,7 @@ impl Driver {
         }
     }
 
-    fn note_pod(&mut self, pod: Pod, cell: &mut Cell) {
+    fn note_pod(&mut self, pod: Box<Pod>, cell: &mut Cell) {
         let id = match self.by_uid.get(&pod.meta.uid).copied() {
             Some(id) if self.pods[&id].pod == pod => return,
             Some(id) => {
@@ -134,7 +134,7 @@ impl Driver {
         self.settle(id, cell);
     }
 
-    fn track(&mut self, pod: Pod, seen: Time) -> PodId {
+    fn track(&mut self, pod: Box<Pod>, seen: Time) -> PodId {
         self.newest.0 += 1;
         let (id, state) = (self.newest, State::Held(Hindrance::Gated));
         self.by_uid.insert(pod.meta.uid.clone(), id);
@@ -285,6 +285,6 @@ impl Driver {
     }
 }
 
-fn uid(pod: &Result<Pod, Unreadable>) -> &Uid {
+fn uid(pod: &Result<Box<Pod>, Unreadable>) -> &Uid {
     pod.as_ref().map_or_else(|Unreadable(object)| &object.uid, |pod| &pod.meta.uid)
 }

@@ -11,17 +11,7 @@ use super::{Labels, Text};
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 pub struct Uid(pub Text);
 
-/// Opaque: two can only be equal or not.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-pub struct ResourceVersion(pub Box<str>);
-
 impl fmt::Display for Uid {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-impl fmt::Display for ResourceVersion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
@@ -34,7 +24,6 @@ pub struct Meta {
     /// Empty for an object of the whole cluster.
     pub namespace: Text,
     pub uid: Uid,
-    pub resource_version: ResourceVersion,
     pub labels: Labels,
     /// Only those in [`annotation`].
     #[serde(deserialize_with = "annotation::read")]
@@ -96,14 +85,9 @@ pub mod annotation {
     pub const BIND_COMPLETED: &str = "pv.kubernetes.io/bind-completed";
     /// Marks the API server's copy of a static pod, which deleting does not stop.
     pub const MIRROR: &str = "kubernetes.io/config.mirror";
-    /// All that start with this are kept too.
-    pub const OWN_PREFIX: &str = "ohm";
 
     pub(super) fn read<'de, D: Deserializer<'de>>(from: D) -> Result<Labels, D::Error> {
-        Labels::read(from, |key| {
-            key.starts_with(OWN_PREFIX)
-                || [VOLCANO_GROUP, VOLCANO_TASK, BIND_COMPLETED, MIRROR].contains(&key)
-        })
+        Labels::read(from, |key| [VOLCANO_GROUP, VOLCANO_TASK, BIND_COMPLETED, MIRROR].contains(&key))
     }
 }
 

@@ -58,6 +58,12 @@ fn change(mirror: &mut Mirror, world: &mut World) {
         }
         (10, _) => {
             let (kind, name) = &others[world.below(others.len())];
+            // A namespace goes only once it is empty.
+            for (_, pod) in pods.iter().filter(|_| kind == "Namespace") {
+                if mirror.get("Pod", pod)["metadata"]["namespace"] == **name {
+                    mirror.delete("Pod", pod);
+                }
+            }
             mirror.delete(kind, name);
         }
         (11, _) => mirror.put(world.resident()),
@@ -185,6 +191,8 @@ fn classes_of_pods_that_have_gone_are_dropped() {
         let pod = manifests::pod("p", "1", "1")
             .with(json!({ "metadata": { "labels": labels }, "spec": { "affinity": affinity } }));
         assert_eq!(mirror.place(pod), "n");
+        // The log would keep the classes of its changes.
+        mirror.cell.drop_changes_before(mirror.cell.state().version());
         mirror.delete("Pod", "p");
     }
     assert!(mirror.rules.classes.len() <= 128 && Judge::of(mirror.cell.state().room()).topologies() <= 16);

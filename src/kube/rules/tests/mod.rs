@@ -187,11 +187,13 @@ impl Mirror {
 
     /// Runs rounds, in which all threads decide from the same version, for as long as the cell would wake them.
     fn settle(&mut self) {
+        let mut have_proposed = Vec::new();
         for _ in 0..10_000 {
             let (news, now) = (std::mem::take(&mut self.news), self.cell.now());
             let mut proposals = Vec::new();
             for scheduler in &mut self.schedulers {
                 if scheduler.has_news()
+                    || have_proposed.contains(&scheduler.seating().id)
                     || news.concerns(scheduler.seating().id.scheduler, scheduler.is_waiting())
                 {
                     scheduler.catch_up_with(&self.cell);
@@ -201,7 +203,9 @@ impl Mirror {
             if proposals.is_empty() {
                 return self.note_placements();
             }
+            have_proposed.clear();
             for (proposal, scheduler) in proposals {
+                have_proposed.extend((!proposal.transactions.is_empty()).then_some(proposal.by));
                 let receipt = self.cell.commit(&proposal);
                 self.news.merge(self.cell.seal().1);
                 scheduler.catch_up_with(&self.cell);
