@@ -86,7 +86,7 @@ fn yarn_files() {
         String::from_iter(settings.split_whitespace().map(property))
     );
     let fair = r#"<allocations><queue name="a"><minResources>1024 mb, 2 vcores</minResources><weight>2.5</weight>
-        <maxResources>50% cpu, 40% memory</maxResources><maxRunningApps>5</maxRunningApps><queue name="x">
+        <maxResources>50% cpu, 50% memory</maxResources><maxRunningApps>5</maxRunningApps><queue name="x">
         <maxResources>vcores=2, memory-mb=2048</maxResources></queue></queue>
         <user name="ann"><maxRunningApps>3</maxRunningApps></user></allocations>"#;
     let file = tempfile::NamedTempFile::new().unwrap();

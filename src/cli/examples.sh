@@ -111,6 +111,9 @@ ohm login https://ohm.example.com:7460 --certificate ca.pem
 # Your name and role
 ohm whoami
 
+# Print a link that signs you in to the web page
+ohm ui
+
 # The latest changes
 ohm audit
 # Those of one user

@@ -95,7 +95,7 @@ fn only_the_thousand_queues_nearest_the_root_have_series() {
 
 #[test]
 fn every_metric_is_documented_and_every_alert_reads_real_ones_and_is_tested() {
-    let c = Cluster::serving("");
+    let c = Cluster::serving(include_str!("../../examples/schedulers/cell.toml"));
     let _node = c.agent("--simulate 1");
     eventually("the node is counted", || c.metric("ohm_nodes") == 1.0);
     let read = |path: &str| fs::read_to_string(format!("{GRAFANA}/{path}")).unwrap();

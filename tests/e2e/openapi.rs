@@ -141,7 +141,7 @@ fn real_requests_and_answers_match_their_schemas() {
 
     let stages = json!({
         "name": "two", "cpu": "500m", "memory": "64Mi", "resources": { "licence": 1 }, "deadline": "1h", "time_limit": 60,
-        "selector": { "zone": ["a", "b"], "rack": "r" }, "env": { "THREADS": 4 }, "ports": 1, "profile": "cpu",
+        "selector": { "zone": ["a", "b"], "rack": "r" }, "env": { "THREADS": "4" }, "ports": 1, "profile": "cpu",
         "stage": [
             { "name": "map", "each": ["text", "\\377"], "command": ["printf", "{}"] },
             { "name": "fail", "after": ["map"], "command": ["false"] },

@@ -78,7 +78,7 @@ fn a_job_is_explained_cancelled_and_retried(c: &Cluster, page: &mut Browser) {
     page.choose("Jobs");
     page.type_in("input", &job.to_string());
     page.press("Enter");
-    page.await_text("[aria-label='Why it waits']", r#"queue "teams.ads" over its limit of cpu"#);
+    page.await_text("[aria-label='Why it waits']", r#"queue "teams.ads" is limited to 2 cpu"#);
     page.await_text(".logs", "began 1");
 
     page.choose("Cancel");

@@ -21,6 +21,7 @@ fn the_cell_follows_the_cluster() {
         a_refused_binding_gives_its_room_back,
         an_owners_pods_are_one_job,
         a_job_controller_runs_to_completion,
+        the_example_does_as_the_manual_says,
         commands_that_need_kubectl_say_so,
     ] {
         scene(&cluster, &ohm);
@@ -207,6 +208,21 @@ fn a_job_controller_runs_to_completion(cluster: &Cluster, _: &Ohm) {
         running.iter().for_each(|name| cluster.set_phase(name, "Succeeded"));
         cluster.get("/apis/batch/v1/namespaces/default/jobs/batch")["status"]["succeeded"] == 9
     });
+}
+
+fn the_example_does_as_the_manual_says(cluster: &Cluster, ohm: &Ohm) {
+    let _controller = cluster.controller_manager("job-controller");
+    cluster.create_all([node("a", 4), node("b", 4)]);
+    cluster.kubectl(concat!("apply -f ", env!("CARGO_MANIFEST_DIR"), "/examples/kubernetes/pods.yaml"));
+    eventually("the job's pods are bound", || cluster.bound().len() == 4);
+    assert_eq!(cluster.placements().into_values().filter(|node| node == "a").count(), 2);
+    cluster.await_waiting("huge", "Unschedulable");
+    assert!(cluster.kubectl("describe pod huge").contains("PodScheduled"));
+    assert!(ohm.ok("jobs").contains("job/naps") && ohm.ok("why default/huge").contains("no node could hold"));
+    // Only their controller would lift these.
+    for name in cluster.bound() {
+        cluster.patch(&cluster.pod_path(&name), json!({ "metadata": { "finalizers": null } }));
+    }
 }
 
 fn commands_that_need_kubectl_say_so(_: &Cluster, ohm: &Ohm) {

@@ -194,6 +194,8 @@ impl Host {
     }
 
     fn catch_up_speculator(&mut self) {
+        // An edit first does what has fallen due, and a replica starts only between batches.
+        self.shared.edit(|_| ());
         let update = self.shared.edit(|cell| self.speculator.fetch(cell));
         self.speculator.catch_up(update);
     }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use ohm_cellstate::limits::MAX_LOSSES;
 use ohm_cellstate::{
-    AttemptId, Batch, Bytes, Change, Fate, JobId, OnDisconnect, Outcome, Rules, Start, State, StopReason,
-    TaskId, TaskIndex, Version, WorkState,
+    AttemptId, Batch, Bytes, Change, Fate, JobId, OnDisconnect, Outcome, Rules, Snapshot, Start, State,
+    StopReason, TaskId, TaskIndex, Version, WorkState,
 };
 use parking_lot::Mutex;
 use strum::VariantArray;
@@ -114,10 +114,15 @@ impl Witness {
     pub fn check_recovered(&self, state: &State, store: &Store) {
         self.saw(Sight::Recovery);
         let record = self.0.lock();
-        assert!(
-            state.snapshot() == record.durable.snapshot(),
-            "it has recovered another state than it had synced"
-        );
+        // By way of their encoding, which leaves out what is recounted below, or what nodes say again when they return.
+        let [recovered, synced] = [state, &record.durable].map(|state| {
+            postcard::from_bytes::<Snapshot>(&postcard::to_stdvec(&state.snapshot()).unwrap()).unwrap()
+        });
+        if recovered != synced {
+            let [recovered, synced] = [recovered, synced].map(|snapshot| format!("{snapshot:#?}"));
+            let first = recovered.lines().zip(synced.lines()).find(|(a, b)| a != b);
+            panic!("it has recovered another state than it had synced: {first:?}");
+        }
         state.check_invariants().unwrap();
         for id in record.acknowledged.keys() {
             let is_finished = store.finished_job(*id).unwrap().is_some();

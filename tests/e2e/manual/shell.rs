@@ -19,7 +19,7 @@ impl Statement {
     /// The arguments of each command that runs ohm, however it is started.
     pub fn calls(&self) -> impl Iterator<Item = &[String]> {
         self.commands.iter().filter_map(|words| {
-            let is_ohm = |word: &String| word == "ohm" || word.ends_with("/ohm");
+            let is_ohm = |word: &String| word == "ohm" || word.ends_with("/ohm") && !word.contains('=');
             let at = match &*words[0] {
                 "cargo" if words[1] == "run" && !words.contains(&"--example".into()) => {
                     words.iter().position(|word| word == "--")?
@@ -138,7 +138,7 @@ ls | ohm a --b 'c; d' "$(ohm e)" 2>&1 > f; X=y ohm g \
 cat > i <<END
 ohm text
 END
-sudo -u ohm OHM_DIR=/j ohm k $L && sudo chown ohm m &&
+sudo -u ohm OHM_DIR=/j/ohm ohm k $L && sudo chown ohm m &&
   cargo run --release -- n
 "#;
     let statements = statements(script);

@@ -110,8 +110,14 @@ fn counts_stay_right_and_no_pod_waits_that_could_start() {
                 .filter(|job| !mirror.waiting.contains_key(job) && mirror.cell.state().job(**job).is_some())
                 .count();
             for pod in mirror.waiting.values() {
+                // `score` keeps off a node that is overfull, even with a pod that asks for nothing.
+                let (room, shape) = (mirror.cell.state().room(), mirror.shape_of(pod).unwrap());
+                let is_overloaded = |(node, (fits, _)): (&String, &(bool, i64))| {
+                    !fits || !room.is_within_offer(shape, mirror.cell.find_node(node).unwrap())
+                };
                 assert!(
-                    mirror.fate(pod).starts_with("0/"),
+                    mirror.fate(pod).starts_with("0/")
+                        || settings.contains("score") && judgements(&mirror, pod).iter().all(is_overloaded),
                     "seed {seed}, step {step}: {}",
                     mirror.get("Pod", pod)
                 );
