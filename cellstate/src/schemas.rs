@@ -7,10 +7,10 @@ use utoipa::{PartialSchema, ToSchema};
 use crate::{After, Bytes, Count, Milli, OneOf, Span, Text};
 
 macro_rules! text_or {
-    ($($name:ident: $($other:ident)|+, $description:literal;)*) => {$(
+    ($($name:ident: $other:ident, $description:literal;)*) => {$(
         impl PartialSchema for $name {
             fn schema() -> RefOr<Schema> {
-                let types = SchemaType::from_iter([Type::String, $(Type::$other),+]);
+                let types = SchemaType::from_iter([Type::String, Type::$other]);
                 ObjectBuilder::new().schema_type(types).description(Some($description)).into()
             }
         }
@@ -25,8 +25,16 @@ text_or! {
     Span: Number, "A number of seconds, or a duration such as \"100ms\", \"1h30m\" or \"2d\".";
     Count: Integer, "A whole number from 0, or a size such as \"10Gi\".";
     After: Integer, "A job's id, or the name of a job of the same submission. In a stage, another stage's name.";
-    Text: Integer | Boolean, "A text. A whole number or a boolean is taken as it is written.";
 }
+
+/// Only TOML and YAML may leave it unquoted.
+impl PartialSchema for Text {
+    fn schema() -> RefOr<Schema> {
+        String::schema()
+    }
+}
+
+impl ToSchema for Text {}
 
 impl PartialSchema for OneOf {
     fn schema() -> RefOr<Schema> {

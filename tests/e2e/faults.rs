@@ -81,7 +81,7 @@ fn two_hundred_kills_lose_nothing_and_repeat_nothing() {
     eventually("the server answers", || c.run("jobs").status == 0);
     assert!(jobs.len() >= 20 && jobs.iter().copied().eq(1..=jobs.len() as u64), "acknowledged: {jobs:?}");
     // One more may have been stored, and its answer lost.
-    let all = c.json("jobs")[0]["id"].as_u64().unwrap();
+    let all = c.json("status last")["id"].as_u64().unwrap();
     assert!((0..=1).contains(&(all - jobs.len() as u64)));
     c.ok(&format!("wait {}", Vec::from_iter((1..=all).map(|job| job.to_string())).join(" ")));
     let ran = c.read("ran");
@@ -98,13 +98,19 @@ fn a_server_on_a_full_disk_stops_and_has_lost_nothing() {
     let host = Host::new(&c, "h");
     host.shell("mkdir state-h; mount -t tmpfs -o size=2m,mode=700 none state-h");
     let mut server = host.daemon("serve --no-agent");
-    let submit = || host.run(None, &format!("submit --env PAD={} -- true", "x".repeat(20_000)));
-    let accepted = (0..1000).take_while(|_| submit().status == 0).count();
+    // The last would wait for the server to come back.
+    let mut is_accepted = || {
+        let mut command = host.command(None, &format!("submit --env PAD={} -- true", "x".repeat(20_000)));
+        let mut submit = Process(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
+        eventually("either ends", || submit.0.try_wait().unwrap().or(server.0.try_wait().unwrap()).is_some());
+        submit.0.try_wait().unwrap().is_some_and(|status| status.success())
+    };
+    let accepted = (0..1000).take_while(|_| is_accepted()).count();
     assert!((5..1000).contains(&accepted), "{accepted}");
     assert_eq!(server.exit_status(), Some(1));
     assert!(c.read("daemons.log").contains("cannot write to the disk"));
 
-    host.shell("mount -o remount,size=64m state-h");
+    host.shell(&format!("mount -o remount,size=64m {}", c.path("state-h").display()));
     let _server = host.daemon("serve");
     host.ok(None, &format!("wait {}", Vec::from_iter((1..=accepted).map(|job| job.to_string())).join(" ")));
 }
@@ -119,12 +125,15 @@ fn a_node_with_a_full_disk_reports_its_results_and_new_work_goes_elsewhere() {
     let _full = host.daemon("agent --name full --cpu 1");
     host.ok(None, "submit -- sh: echo >> began; until test -e go; do sleep 0.02; done; seq 100000");
     c.lines("began", 1);
-    host.shell("cat /dev/zero > state-h/agents/full/filler || touch go");
+    // Only a path from the root sees the namespace's mounts.
+    let filler = c.path("state-h/agents/full/filler");
+    host.shell(&format!("! head -c 2M /dev/zero > {}; touch go", filler.display()));
     host.ok(None, "wait 1");
 
     let _sound = host.daemon("agent --name sound --cpu 1");
     host.ok(None, "submit -n 300 -- sh: echo $OHM_TASK_INDEX >> ran");
     host.ok(None, "wait 2");
+    assert!(host.ok(None, "nodes").contains("set-aside"));
     let ran = c.read("ran");
     assert_eq!((tally(&ran).len(), ran.lines().count(), c.read("began")), (300, 300, "\n".into()));
 }

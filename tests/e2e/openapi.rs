@@ -149,7 +149,7 @@ fn real_requests_and_answers_match_their_schemas() {
     });
     api.post("/v1/jobs", stages.clone());
     assert_eq!(api.get("/v1/jobs/1?wait=30s")["state"], "failed");
-    let service = json!({ "command": ["sleep", 600], "cpu": 3, "restart": "always" });
+    let service = json!({ "command": ["sleep", "600"], "cpu": 3, "restart": "always" });
     let own = json!({ "command": ["true"], "queue": "mine", "cpu": 2, "inputs": [{ "size": "1Gi", "nodes": ["n1"] }] });
     let huge = json!({ "command": ["true"], "cpu": 99 });
     let seen = api.get("/v1/schedulers/mine/cell")["version"].take();
@@ -162,7 +162,8 @@ fn real_requests_and_answers_match_their_schemas() {
         "standing": [{ "job": 3, "tasks": 1, "nodes": ["n1"] }],
         "holds": [{ "job": 3, "nodes": ["n1"] }],
     });
-    assert_eq!(api.post("/v1/schedulers/mine/transactions", proposal)["verdicts"][0]["result"], "conflict");
+    let verdict = api.post("/v1/schedulers/mine/transactions", proposal)["verdicts"][0].take();
+    assert_eq!(verdict["result"], "conflict", "{verdict}");
     for url in
         ["1.map.0", "1/logs?all=true", "3/why?forecast=true", "4/why?forecast=true", "99", "1?wait=soon"]
     {

@@ -23,13 +23,16 @@ impl Scheduler {
             }
             self.chooser.note_freed(transaction.claims.iter().map(|claim| claim.node));
             // A transaction that was undone as a whole leaves room that its own claims had taken.
-            let is_comparable = verdict.placed > 0
-                || transaction.claims.len() == 1
-                || verdict.result == TransactionResult::Refused;
+            // And tasks, of which the cell may have started some itself.
+            let is_undone = verdict.placed == 0 && transaction.claims.len() > 1;
+            let is_comparable = |loss: &Loss| {
+                !is_undone
+                    || verdict.result == TransactionResult::Refused && loss.refusal != Refusal::TaskGone
+            };
             for loss in verdict
                 .losses
                 .iter()
-                .filter(|loss| !loss.used_fallback && loss.rival.is_none() && is_comparable)
+                .filter(|loss| !loss.used_fallback && loss.rival.is_none() && is_comparable(loss))
             {
                 self.note_if_unexplained(
                     StageId { job: transaction.job, stage: loss.claim.stage },

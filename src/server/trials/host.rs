@@ -63,7 +63,12 @@ impl Observer for Watched {
 
     fn round_ended(&self, round: &RoundReport<'_>) {
         let (name, incidents) = (&round.seating.spec.name, round.incidents);
-        assert_eq!([incidents.panics, incidents.disagreements], [0; 2], "{name} panicked, or disagrees");
+        assert_eq!(
+            [incidents.panics, incidents.disagreements],
+            [0; 2],
+            "{name} panicked, or disagrees: {:?}",
+            round.receipt
+        );
         for verdict in &round.receipt.verdicts {
             match verdict.result {
                 TransactionResult::Conflict => self.1.saw(Sight::Conflict),
