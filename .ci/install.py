@@ -72,7 +72,10 @@ WAYS: dict[str, Callable[[Path, Path], list[str]]] = {"git": from_git, "packages
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=WAYS)
-    only: str | None = parser.parse_args().only
+    parser.add_argument("--debug", action="store_true", help="build without optimising, which is quicker")
+    args = parser.parse_args()
+    only: str | None = args.only
+    flags = ["--locked", *(["--debug"] if args.debug else [])]
     with tempfile.TemporaryDirectory() as directory:
         top = Path(directory)
         os.environ["CARGO_TARGET_DIR"] = str(Path(os.environ.get("CARGO_TARGET_DIR", top / "target")).resolve())
@@ -81,7 +84,7 @@ def main() -> None:
         for name in [only] if only else WAYS:
             work = top / name
             work.mkdir()
-            output("cargo", "install", "--locked", "--root", work, *WAYS[name](source, work), cwd=work)
+            output("cargo", "install", *flags, "--root", work, *WAYS[name](source, work), cwd=work)
             use(work / "bin" / "ohm", work)
             print(f"installed from {name}: ohm run and ohm sim work")
 

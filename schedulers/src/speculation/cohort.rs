@@ -9,6 +9,7 @@ use super::estimates::Calibration;
 use super::health::Health;
 use super::kmeans::{Groups, Point};
 use super::norm::{Basis, Norm};
+use super::pauses::PROMPT;
 use super::reference::{Reference, USUAL_VARIANCE, median};
 use super::regression::SpeedModel;
 use super::track::{LEAST_BANDWIDTH, Track, Tracks};
@@ -161,7 +162,16 @@ impl Cohort {
                 let run_time = usage.run_time.max(Span::from_millis(1)).as_secs_f64() as f32;
                 let bandwidth = (usage.io.0 > 0).then(|| usage.io.0 as f32 / run_time);
                 let cpus = Some(usage.cpu_time.as_secs_f64() as f32 / run_time);
-                Sample { rate: Some(1.0 / run_time), bandwidth, cpus, run_time, ..Sample::of(track) }
+                // Or the start-up of a stage of brief tasks would be that of its stragglers.
+                let first_report = track.pauses.first().or((run_time <= PROMPT).then_some(run_time));
+                Sample {
+                    rate: Some(1.0 / run_time),
+                    bandwidth,
+                    cpus,
+                    run_time,
+                    first_report,
+                    ..Sample::of(track)
+                }
             },
         );
         self.successes += usize::from(usage.is_some());

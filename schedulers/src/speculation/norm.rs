@@ -1,6 +1,7 @@
 //! What a task would do on a sound node, and what its falling short of that says of its node.
 
 use super::health::{Clue, Witness};
+use super::pauses::PROMPT;
 use super::track::Track;
 
 /// The most that a task counts against any speed of its node, in nats: it may be odd for reasons of its own.
@@ -13,8 +14,7 @@ const WEAK: f32 = 2.5;
 /// In seconds. A run time is uncertain by about as much.
 const START_UP: f32 = 0.2;
 const OVERTAKEN: f32 = 1.02;
-/// In seconds. Tasks that take longer to their first report have a start-up, and one may take so many times as long over it.
-const PROMPT: f32 = 2.5;
+/// One task may take so many times as long over its start-up as the others.
 const LATE_START: f32 = 1.5;
 
 /// What a norm comes from.

@@ -2,6 +2,8 @@
 
 /// In seconds. No shorter pause is a stall.
 const SHORTEST: f32 = 5.0;
+/// Tasks that take longer to their first report have a start-up.
+pub(super) const PROMPT: f32 = 2.5;
 /// A stall is so many times as long as the task's longest pause, and the second times as long as any sibling's.
 const OWN_PAUSES: f32 = 5.0;
 const SIBLINGS_PAUSES: f32 = 2.0;
@@ -13,7 +15,7 @@ const IF_BUSY: f32 = 3.0;
 /// Times are seconds of the task's run.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Pauses {
-    /// Until its first report. Zero if that has not come, or came before it was watched.
+    /// Until its first report. Zero if that has not come, or may have come long before it was watched.
     first: f32,
     longest: f32,
     moved_at: f32,
@@ -26,7 +28,7 @@ impl Pauses {
         if was_watched {
             self.longest = self.longest.max(at - self.moved_at);
         }
-        if self.moved_at == 0.0 && was_watched {
+        if self.moved_at == 0.0 && (was_watched || at <= PROMPT) {
             self.first = at;
         }
         self.moved_at = at;

@@ -145,6 +145,25 @@ fn tasks_that_are_starting_up_are_not_slow() {
 }
 
 #[test]
+fn a_slow_node_s_late_first_reports_are_not_taken_for_a_start_up() {
+    // Each reports every tenth. The sound ones have begun to by their first signal, or have finished by then.
+    let courses: [Course; 2] = [
+        |own| {
+            (
+                if own.task < 4 && !own.is_backup { (own.time / 3.0).floor() / 10.0 } else { own.time / 3.0 },
+                0.0,
+            )
+        },
+        |own| (if own.task < 4 && !own.is_backup { (own.time / 3.0).floor() / 10.0 } else { own.time }, 0.0),
+    ];
+    for course in courses {
+        let (mut watched, _) = Watched::new(5, "count = 16");
+        watched.run(20, course);
+        assert!(matches!(watched.backups[..], [(0..4, _, ..=5), ..]), "{:?}", watched.backups);
+    }
+}
+
+#[test]
 fn a_phase_that_every_task_has_is_not_a_slow_node() {
     let reads_then_computes: Course =
         |Moment { time, .. }| (time / 100.0, 50.0 * time.min(20.0) + 5.0 * time);
