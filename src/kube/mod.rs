@@ -27,6 +27,8 @@ pub async fn schedule(
     desk: Arc<Desk>,
     stop: impl Future,
 ) -> Result<()> {
+    // Lists and bursts leave much garbage, and here memory is scarcer than the time to give it back at once.
+    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, 0);
     connection.register_metrics(host.registry())?;
     let (meters, election) = (Meters::new(host.registry())?, settings.election());
     let mut stop = std::pin::pin!(stop);
