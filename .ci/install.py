@@ -84,6 +84,8 @@ def main() -> None:
         for name in [only] if only else WAYS:
             work = top / name
             work.mkdir()
+            # Cargo takes a commit for unchanging, and would install whatever was last built in the shared directory.
+            output("cargo", "clean", "--workspace", *([] if args.debug else ["--release"]), cwd=source)
             output("cargo", "install", *flags, "--root", work, *WAYS[name](source, work), cwd=work)
             use(work / "bin" / "ohm", work)
             print(f"installed from {name}: ohm run and ohm sim work")
