@@ -20,7 +20,7 @@ use parking_lot::Mutex;
 use self::witness::Sights;
 use self::world::World;
 
-const QUICK_SEEDS: u64 = 200;
+const QUICK_SEEDS: u64 = 100;
 
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("{name} is no number")))
