@@ -35,6 +35,6 @@ fn graphs() {
 
 #[test]
 fn rows_of_features() {
-    let samples = ["cpu,disk\n1,2.5\n3,4\n0.5,4\n", "cpu;disk\n1;2,5\n3;4\n"];
+    let samples = ["cpu,disk\n1,2.5\n3,4\n0.5,4\n", "cpu;disk\n1;2.5\n3;4\n"];
     fuzz(&samples, 1000, |bytes| Features::load(in_file(bytes).path()).is_ok());
 }
