@@ -175,7 +175,7 @@ fn real_requests_and_answers_match_their_schemas() {
         api.get(&path.replace("{target}", "1").replace("schedulers/{name}", "schedulers/mine"));
     }
     api.post("/v1/jobs/2/scale", json!({ "count": 2 }));
-    for url in ["jobs/2/cancel", "jobs/1/retry", "nodes/n1/drain?force=true", "reload"] {
+    for url in ["jobs/2/cancel", "jobs/1/retry", "nodes/n1/drain?force=true", "reload", "backup"] {
         api.post(&format!("/v1/{url}"), Value::Null);
     }
 

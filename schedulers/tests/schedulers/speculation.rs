@@ -158,6 +158,7 @@ fn a_slow_node_s_late_first_reports_are_not_taken_for_a_start_up() {
     ];
     for course in courses {
         let (mut watched, _) = Watched::new(5, "count = 16");
+        watched.speculator.catch_up(watched.speculator.fetch(&watched.driver.cell));
         watched.run(20, course);
         assert!(matches!(watched.backups[..], [(0..4, _, ..=5), ..]), "{:?}", watched.backups);
     }
