@@ -172,7 +172,12 @@ fn real_requests_and_answers_match_their_schemas() {
 
     let document = api.document.clone();
     for (_, path, _) in operations(&document).filter(|(method, ..)| *method == "get") {
-        api.get(&path.replace("{target}", "1").replace("schedulers/{name}", "schedulers/mine"));
+        api.get(
+            &path
+                .replace("{target}", "1")
+                .replace("schedulers/{name}", "schedulers/mine")
+                .replace("{name}", "n1"),
+        );
     }
     api.post("/v1/jobs/2/scale", json!({ "count": 2 }));
     for url in ["jobs/2/cancel", "jobs/1/retry", "nodes/n1/drain?force=true", "reload", "backup"] {
