@@ -23,6 +23,8 @@ pub(super) struct Counts {
     pub jobs: u64,
     /// The sequence numbers that are kept.
     pub attempts: Range<u64>,
+    /// The end of `attempts` at the last sweep, if that left some to do.
+    behind_since: Option<u64>,
 }
 
 impl Counts {
@@ -32,6 +34,7 @@ impl Counts {
             jobs: number("SELECT count(*) FROM jobs")?,
             attempts: number("SELECT coalesce(min(sequence), 1) FROM attempts")?
                 ..number("SELECT coalesce(max(sequence), 0) + 1 FROM attempts")?,
+            behind_since: None,
         })
     }
 }
@@ -275,11 +278,12 @@ impl Store {
 
     /// Removes some of what is past its retention, and says whether there may be more.
     pub fn sweep(&mut self, retention: &Retention, now: Time) -> Result<bool> {
-        let cutoff = (now - retention.keep).0;
-        let oldest =
-            self.rows("SELECT id, finished FROM jobs ORDER BY finished LIMIT ?", [SWEEP_ROWS], |row| {
-                Ok((JobId(row.get(0)?), row.get::<_, i64>(1)?))
-            })?;
+        // Once behind, it also makes up for what has come since the last call, or under load it would never catch up.
+        let (cutoff, end) = ((now - retention.keep).0, self.history.attempts.end);
+        let rows = SWEEP_ROWS + self.history.behind_since.map_or(0, |then| end - then);
+        let oldest = self.rows("SELECT id, finished FROM jobs ORDER BY finished LIMIT ?", [rows], |row| {
+            Ok((JobId(row.get(0)?), row.get::<_, i64>(1)?))
+        })?;
         let mut removed = 0;
         for (id, finished) in oldest {
             if finished >= cutoff && self.history.jobs <= retention.max_jobs {
@@ -292,12 +296,44 @@ impl Store {
         }
         let sql = "SELECT max(sequence) FROM (SELECT sequence, ended FROM attempts ORDER BY sequence LIMIT ?) WHERE ended < ? OR sequence <= ?";
         let surplus_up_to = (self.history.attempts.end - 1).saturating_sub(retention.max_attempts);
-        let expired = self
-            .rows(sql, params![SWEEP_ROWS, cutoff, surplus_up_to], |row| Ok(row.get::<_, Option<u64>>(0)?))?;
+        let expired =
+            self.rows(sql, params![rows, cutoff, surplus_up_to], |row| Ok(row.get::<_, Option<u64>>(0)?))?;
         if let Some(last) = expired.into_iter().flatten().next() {
             removed = removed.max(self.write("DELETE FROM attempts WHERE sequence <= ?", [last])? as u64);
             self.history.attempts.start = last + 1;
         }
-        Ok(removed >= SWEEP_ROWS)
+        self.history.behind_since = (removed >= rows).then_some(end);
+        Ok(removed >= rows)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ohm_cellstate::{Exit, StageIndex, TaskIndex};
+
+    use super::*;
+
+    #[test]
+    fn retention_keeps_up_however_many_attempts_end_in_each_commit() {
+        const EACH_COMMIT: u64 = 3 * SWEEP_ROWS;
+        let mut store = Store::blank(tempfile::tempdir().unwrap().path()).unwrap();
+        let attempt = PastAttempt {
+            id: AttemptId(1),
+            task: TaskId { job: JobId(1), stage: StageIndex(0), index: TaskIndex(0) },
+            number: 1,
+            is_backup: false,
+            node: "n".into(),
+            scheduler: "s".into(),
+            started: Time::default(),
+            ended: Time::default(),
+            outcome: Outcome::Succeeded,
+            fate: Fate::Succeeded,
+            report: Exit::SUCCESS.into(),
+        };
+        for _ in 0..5 {
+            (0..EACH_COMMIT).for_each(|_| store.record_attempt(&attempt).unwrap());
+            store.sweep(&Retention { max_attempts: 100, ..Retention::default() }, Time::default()).unwrap();
+            assert!(store.size().attempts <= EACH_COMMIT, "{} are kept", store.size().attempts);
+        }
     }
 }

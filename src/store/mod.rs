@@ -210,7 +210,7 @@ impl Store {
     }
 
     pub fn size(&self) -> Size {
-        let history::Counts { jobs, attempts } = &self.history;
+        let history::Counts { jobs, attempts, .. } = &self.history;
         Size {
             recovery_bytes: (self.snapshot_bytes + self.log_bytes) as u64,
             jobs: *jobs,
