@@ -85,10 +85,12 @@ def catch(name: str) -> str | None:
 
 def main() -> int:
     build()
-    catches = {name: catch(name) for name in FAULTS}
-    for name, caught in catches.items():
-        print(f"{name}: {caught or 'NOT CAUGHT'}")
-    return int(None in catches.values())
+    missed = 0
+    for name in FAULTS:
+        caught = catch(name)
+        missed += caught is None
+        print(f"{name}: {caught or 'NOT CAUGHT'}", flush=True)
+    return min(missed, 1)
 
 
 if __name__ == "__main__":

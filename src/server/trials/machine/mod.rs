@@ -104,6 +104,11 @@ impl Machine {
                     let hello =
                         Hello { process: self.process, nodes, accounts: Default::default(), inventory };
                     wire.up.send([ToServer::Hello(hello)], dice);
+                    // As if the connection were reset now, with the hello still on its way.
+                    if dice.mishap(5) {
+                        wire.up.stalled_until = wire.up.stalled_until.max(now + dice.span(1000.0, 30_000.0));
+                        return false;
+                    }
                     session.joined = Some(Joined { terms, hello_sent: now, beat_at: now });
                 }
                 (ToAgent::Welcome, Some(own)) => keeper.renew(own.hello_sent + own.terms.lease, dice),
