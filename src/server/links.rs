@@ -164,6 +164,11 @@ impl Links {
         self.ties.get(&node).is_some_and(|tie| tie.link.id == link.id)
     }
 
+    /// The node that an agent's reports of its machine are about, while the link still serves it.
+    fn own_node(&self, link: &Link) -> Option<NodeId> {
+        self.nodes_of.get(&link.id)?.first().copied().filter(|node| self.serves(link, *node))
+    }
+
     /// An agent speaks only for attempts on its own nodes.
     pub fn speaks_for(&self, link: &Link, cell: &Cell, attempt: AttemptId) -> bool {
         cell.state().attempt(attempt).is_some_and(|attempt| self.serves(link, attempt.charge.node))
@@ -278,8 +283,7 @@ pub fn apply_results(cell: &mut Cell, links: &Links, link: &Link, results: Vec<E
 /// A simulated node is not the machine that its agent runs on.
 pub fn report_load(editor: &mut Editor<'_>, link: &Link, load: Load) {
     editor.cell_and_links(|cell, links| {
-        let node = links.nodes_of.get(&link.id).and_then(|nodes| nodes.first());
-        if let Some(&node) = node.filter(|node| links.serves(link, **node))
+        if let Some(node) = links.own_node(link)
             && cell.state().room().node(node).spec.identity != SIMULATED_IDENTITY
         {
             cell.report_load(node, load);
@@ -289,8 +293,7 @@ pub fn report_load(editor: &mut Editor<'_>, link: &Link, load: Load) {
 
 pub fn set_accounts(editor: &mut Editor<'_>, link: &Link, accounts: Users) {
     editor.cell_and_links(|cell, links| {
-        let node = links.nodes_of.get(&link.id).and_then(|nodes| nodes.first());
-        if let Some(&node) = node.filter(|node| links.serves(link, **node)) {
+        if let Some(node) = links.own_node(link) {
             let old = cell.state().room().node(node).spec.clone();
             let new = links.with_accounts(NodeSpec::clone(&old), &accounts);
             if new != *old {

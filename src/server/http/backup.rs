@@ -1,21 +1,18 @@
 //! Sends a backup of the state.
 
-use std::convert::Infallible;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
-use axum::body::Body;
 use axum::extract::State;
-use axum::http::header::CONTENT_TYPE;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use ohm_cellstate::Rejected;
 use tokio::sync::mpsc;
 use utoipa_axum::routes;
 
-use super::{Routes, Shared};
+use super::{Routes, Shared, streamed};
 use crate::api::{Action, Problem};
 use crate::server::App;
 use crate::server::access::Caller;
@@ -40,17 +37,14 @@ async fn backup(State(app): Shared, caller: Caller) -> Result<Response, Problem>
     // In a task of its own, so that checkpoints start again even if the caller hangs up.
     let (database, dir) =
         tokio::spawn(copy_database(app.clone(), caller)).await.context("the backup failed")??;
-    let (sender, mut receiver) = mpsc::channel(2);
+    let (sender, response) = streamed("application/gzip");
     tokio::task::spawn_blocking(move || {
         match archive::pack(database, &dir, BufWriter::with_capacity(CHUNK_BYTES, Chunks(sender))) {
             Ok(()) => app.metrics.disk.last_backup.set(jiff::Timestamp::now().as_second() as f64),
             Err(error) => tracing::warn!("a backup was not sent: {error}"),
         }
     });
-    let body = futures_util::stream::poll_fn(move |context| {
-        receiver.poll_recv(context).map(|chunk| chunk.map(Ok::<_, Infallible>))
-    });
-    Ok(([(CONTENT_TYPE, "application/gzip")], Body::from_stream(body)).into_response())
+    Ok(response)
 }
 
 async fn copy_database(app: Arc<App>, caller: Caller) -> Result<(File, PathBuf), Problem> {

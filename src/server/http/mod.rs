@@ -135,12 +135,16 @@ async fn admit_agent(
 }
 
 /// An answer that is sent as it is made. The channel is short, so a client that does not read holds up only its own.
-fn json_lines() -> (mpsc::Sender<Vec<u8>>, Response) {
+fn streamed(content_type: &'static str) -> (mpsc::Sender<Vec<u8>>, Response) {
     let (output, mut receiver) = mpsc::channel(2);
     let body = futures_util::stream::poll_fn(move |context| {
-        receiver.poll_recv(context).map(|lines| lines.map(Ok::<Vec<u8>, Infallible>))
+        receiver.poll_recv(context).map(|chunk| chunk.map(Ok::<Vec<u8>, Infallible>))
     });
-    (output, ([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(body)).into_response())
+    (output, ([(CONTENT_TYPE, content_type)], Body::from_stream(body)).into_response())
+}
+
+fn json_lines() -> (mpsc::Sender<Vec<u8>>, Response) {
+    streamed("application/x-ndjson")
 }
 
 /// Say that the server is alive

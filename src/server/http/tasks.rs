@@ -105,7 +105,7 @@ async fn tasks(
     let read = move |durable: &mut Durable<'_>| {
         let found = targets::find(&target, &caller.name, durable.state, durable.store)?;
         let may_read_details = caller.may_read_details(durable.state, &found.job);
-        let may_control = !is_kubernetes && caller.check_control(durable.state, &found.job).is_ok();
+        let may_control = !is_kubernetes && may_read_details;
         let mut page = TaskPage { tasks: Vec::new(), next: None, may_control };
         let (lister, mut passed) = (Lister { durable, found: &found, may_read_details }, 0);
         for id in found.target.stages(&found.job) {
